@@ -1,0 +1,45 @@
+# A front door to scripts/ and bench/, which read their options from the environment.
+
+PG_CONFIG ?= pg_config
+export PG_CONFIG
+
+.PHONY: all install uninstall deb demo setup test test-all torture test-upstream test-install \
+	lint bench clean help
+.NOTPARALLEL:
+
+##Installing: PG_CONFIG=path names the server
+all: ## Build a release
+	@scripts/package build
+install: ## Install it [DESTDIR=dir]; after `make` it needs no Rust
+	@scripts/package install
+uninstall: ## Remove it [DESTDIR=dir]
+	@scripts/package uninstall
+deb: ## Build a Debian package in dist/
+	@scripts/deb
+
+##Trying and testing: PG=15|16|17|18|15-assert names a private server, set up on first use
+demo: ## Bloat a table in a throwaway cluster and vacuum it
+	@scripts/demo
+setup: ## Only install what is missing, so that plain `cargo pgrx test` works
+	@scripts/setup "$${PG:-15}"
+test: ## Run the tests [TEST=filter]
+	@scripts/test
+test-all: ## Run them on all five servers [TEST=filter]
+	@scripts/test 15 16 17 18 15-assert
+torture: ## Vacuum under writers and crashes, on 15-assert [DURATION=seconds] [SEED=n]
+	@scripts/torture
+test-upstream: ## Run PostgreSQL 15's own suites with VACUUM intercepted
+	@scripts/test-upstream
+test-install: ## Install and remove the Debian package (uses sudo), and install from a clone
+	@scripts/test-install
+lint: ## Run rustfmt, shellcheck, and clippy for every version or for PG
+	@scripts/lint
+bench: ## Race core VACUUM [ONLY=name,...]; `bench/run --help` lists the options
+	@bench/run
+
+##Other
+clean: ## Remove target/ and dist/
+	rm -rf target dist
+help: ## Show this list
+	@awk -F ':.*## ' '/^##/ { print "\n" substr($$0, 3) } \
+		/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
