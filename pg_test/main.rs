@@ -1,1 +1,5 @@
-//! Tests through real connections.
+//! Tests through real connections, a module per topic. `support` starts the servers.
+
+pub mod support;
+
+mod oracles;

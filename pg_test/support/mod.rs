@@ -1,0 +1,54 @@
+//! Throwaway servers, and the oracles that judge a vacuum.
+//!
+//! ```text
+//! let cluster = Cluster::start();
+//! let db = cluster.connect();
+//! db.run(BLOATED);
+//! let pause = db.pause_at("indexes_done");
+//! let run = db.spawn_vacuum("'t', workers => 1");
+//! pause.reached();
+//! cluster.connect().run("DELETE FROM t WHERE id = 1");
+//! pause.release();
+//! assert_eq!(run.row().text("outcome"), "done");
+//! db.assert_sound("t");
+//! ```
+//!
+//! A running transaction anywhere in a cluster holds back a vacuum, so each test starts its own.
+
+mod cluster;
+mod inject;
+mod oracle;
+mod session;
+mod stage;
+mod twin;
+
+use std::time::{Duration, Instant};
+
+pub use cluster::Cluster;
+pub use inject::Pause;
+pub use session::{Message, Pending, Row, Session};
+pub use stage::MAJOR;
+pub use twin::{Likeness, Twins};
+
+/// Table `t`: 9,600 rows on 240 pages of 40, every third one deleted, and two B-trees.
+pub const BLOATED: &str = "
+    CREATE TABLE t (id int PRIMARY KEY, k int, pad text);
+    INSERT INTO t SELECT i, i % 100, rpad((i % 7)::text, 164) FROM generate_series(1, 9600) i;
+    CREATE INDEX t_k ON t (k);
+    DELETE FROM t WHERE id % 3 = 0";
+
+/// How long anything may take before it counts as a hang. Generous, for busy machines.
+const PATIENCE: Duration = Duration::from_secs(90);
+
+/// Polls until `probe` gives a value.
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(value) = probe() {
+            return value;
+        }
+        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        std::thread::sleep((start.elapsed() / 10).max(Duration::from_millis(3)));
+    }
+}

@@ -1,0 +1,77 @@
+//! Verdicts on one table, from contrib's modules. The queries are in `oracle.sql`.
+
+use super::Session;
+
+impl Session {
+    /// The damage in a table, its partitions, TOAST tables and indexes. Works on a standby.
+    #[track_caller]
+    pub fn damage(&self, table: &str) -> Vec<String> {
+        self.column(&format!("SELECT oracle.damage('{table}')"))
+    }
+
+    /// Asserts that there is no [`damage`](Self::damage). Adds and removes no row.
+    #[track_caller]
+    pub fn assert_intact(&self, table: &str) {
+        assert_none(table, &self.damage(table));
+    }
+
+    /// As `assert_intact`; then reuses the free line pointers, which is when a stale index entry
+    /// gives a wrong answer. That leaves aborted rows behind, so call it last.
+    #[track_caller]
+    pub fn assert_sound(&self, table: &str) {
+        self.assert_intact(table);
+        self.run(&format!("BEGIN; CALL oracle.refill('{table}')"));
+        let wrong = self.column(&format!("SELECT oracle.wrong_answers('{table}')"));
+        self.run("ROLLBACK");
+        assert_none(table, &wrong);
+    }
+
+    /// The number of LP_DEAD line pointers.
+    #[track_caller]
+    pub fn stubs(&self, table: &str) -> i64 {
+        self.int(&format!("SELECT count(*) FROM oracle.items('{table}') WHERE lp_flags = 3"))
+    }
+
+    /// The number of tuples on the pages, live or dead.
+    #[track_caller]
+    pub fn stored(&self, table: &str) -> i64 {
+        self.int(&format!("SELECT count(*) FROM oracle.items('{table}') WHERE lp_flags = 1"))
+    }
+
+    #[track_caller]
+    pub fn pages(&self, relation: &str) -> i64 {
+        self.int(&format!("SELECT oracle.pages('{relation}')"))
+    }
+
+    /// A column of the relation's `pg_class` row.
+    #[track_caller]
+    pub fn class(&self, relation: &str, column: &str) -> String {
+        self.text(&format!("SELECT {column} FROM pg_class WHERE oid = '{relation}'::regclass"))
+    }
+
+    /// Changes whenever a byte of the table, its indexes or its map does.
+    #[track_caller]
+    pub fn fingerprint(&self, table: &str) -> String {
+        self.text(&format!("SELECT oracle.fingerprint('{table}')"))
+    }
+
+    /// Waits until no parallel worker is left, and asserts that no vacuum holds or reports anything.
+    #[track_caller]
+    pub fn assert_nothing_left(&self) {
+        self.wait_until(
+            "SELECT count(*) = 0 FROM pg_stat_activity WHERE backend_type = 'parallel worker'",
+        );
+        let left = self.column(
+            "SELECT 'progress of ' || pid FROM pg_stat_progress_vacuum UNION ALL
+             SELECT 'lock on ' || relation::regclass FROM pg_locks
+             WHERE mode = 'ShareUpdateExclusiveLock' AND relation IS NOT NULL",
+        );
+        assert_none("the server", &left);
+    }
+}
+
+#[track_caller]
+pub(super) fn assert_none(subject: &str, findings: &[String]) {
+    let some = findings[..findings.len().min(12)].join("\n");
+    assert!(findings.is_empty(), "{} findings in {subject}:\n{some}", findings.len());
+}

@@ -1,0 +1,274 @@
+//! One connection. Values travel as text, and anything unexpected fails the test.
+
+use std::sync::mpsc::{self, Receiver};
+use std::sync::{Arc, Mutex};
+
+use postgres::error::DbError;
+use postgres::{Client, Config, NoTls, SimpleQueryMessage};
+
+use super::{PATIENCE, wait_for};
+
+type Outcome = Result<Vec<Row>, Box<Message>>;
+
+/// An error or a notice. Absent fields are empty, as is the code of a lost connection.
+#[derive(Debug, Default)]
+pub struct Message {
+    pub severity: String,
+    pub code: String,
+    pub message: String,
+    pub detail: String,
+    pub hint: String,
+    pub context: String,
+}
+
+impl Message {
+    fn from_server(report: &DbError) -> Message {
+        Message {
+            severity: report.severity().into(),
+            code: report.code().code().into(),
+            message: report.message().into(),
+            detail: report.detail().unwrap_or_default().into(),
+            hint: report.hint().unwrap_or_default().into(),
+            context: report.where_().unwrap_or_default().into(),
+        }
+    }
+
+    fn from_error(error: postgres::Error) -> Box<Message> {
+        Box::new(match error.as_db_error() {
+            Some(report) => Message::from_server(report),
+            None => Message { message: error.to_string(), ..Message::default() },
+        })
+    }
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Row(Vec<(String, Option<String>)>);
+
+impl Row {
+    /// `None` is NULL.
+    #[track_caller]
+    pub fn get(&self, column: &str) -> Option<&str> {
+        match self.0.iter().find(|(name, _)| name == column) {
+            Some((_, value)) => value.as_deref(),
+            None => panic!("no column {column} in {self:?}"),
+        }
+    }
+
+    #[track_caller]
+    pub fn text(&self, column: &str) -> &str {
+        self.get(column).expect("a value, not NULL")
+    }
+
+    #[track_caller]
+    pub fn int(&self, column: &str) -> i64 {
+        self.text(column).parse().expect("an integer")
+    }
+
+    #[track_caller]
+    pub fn is(&self, column: &str) -> bool {
+        self.text(column) == "t"
+    }
+
+    fn first(&self) -> String {
+        self.0[0].1.clone().unwrap_or_else(|| "NULL".into())
+    }
+}
+
+/// A statement that is running in the background.
+#[must_use]
+pub struct Pending {
+    sql: String,
+    outcome: Receiver<Outcome>,
+}
+
+impl Pending {
+    #[track_caller]
+    pub fn finish(self) -> Outcome {
+        match self.outcome.recv_timeout(PATIENCE) {
+            Ok(outcome) => outcome,
+            Err(_) => panic!("no answer to: {}", self.sql),
+        }
+    }
+
+    #[track_caller]
+    pub fn rows(self) -> Vec<Row> {
+        let sql = self.sql.clone();
+        match self.finish() {
+            Ok(rows) => rows,
+            Err(error) => panic!("{sql}\nfailed: {error:#?}"),
+        }
+    }
+
+    /// The first row.
+    #[track_caller]
+    pub fn row(self) -> Row {
+        let sql = self.sql.clone();
+        let Some(row) = self.rows().into_iter().next() else {
+            panic!("no row from: {sql}");
+        };
+        row
+    }
+
+    #[track_caller]
+    pub fn error(self) -> Message {
+        let sql = self.sql.clone();
+        match self.finish() {
+            Ok(rows) => panic!("{sql}\nshould have failed, but gave {rows:?}"),
+            Err(error) => *error,
+        }
+    }
+}
+
+pub struct Session {
+    pub pid: i64,
+    address: Config,
+    client: Arc<Mutex<Client>>,
+    notices: Arc<Mutex<Vec<Message>>>,
+}
+
+impl Session {
+    pub(super) fn open(mut address: Config) -> Result<Session, postgres::Error> {
+        let notices = Arc::new(Mutex::new(Vec::new()));
+        let sink = notices.clone();
+        address.notice_callback(move |n| sink.lock().unwrap().push(Message::from_server(&n)));
+        let client = Arc::new(Mutex::new(address.connect(NoTls)?));
+        let mut session = Session { pid: 0, address, client, notices };
+        session.pid = session.int("SELECT pg_backend_pid()");
+        Ok(session)
+    }
+
+    /// A new connection to the same database, as the same role.
+    pub fn another(&self) -> Session {
+        Session::open(self.address.clone()).expect("the server accepts connections")
+    }
+
+    /// Sends `sql` as one query, without waiting for it.
+    pub fn spawn(&self, sql: &str) -> Pending {
+        let (sender, outcome) = mpsc::channel();
+        let (client, query) = (self.client.clone(), sql.to_owned());
+        std::thread::spawn(move || {
+            let answer = client.lock().unwrap().simple_query(&query);
+            drop(client);
+            let _ = sender.send(answer.map(rows_of).map_err(Message::from_error));
+        });
+        Pending { sql: sql.into(), outcome }
+    }
+
+    /// Runs a script as psql would: statement by statement, each its own transaction.
+    #[track_caller]
+    pub fn run(&self, script: &str) {
+        let mut statement = String::new();
+        for piece in script.split_inclusive(';') {
+            statement += piece;
+            let closed = |quote| statement.matches(quote).count().is_multiple_of(2);
+            if closed("'") && closed("$$") {
+                self.rows(&std::mem::take(&mut statement));
+            }
+        }
+        assert_eq!(statement, "", "an open quote");
+    }
+
+    #[track_caller]
+    pub fn try_run(&self, sql: &str) -> Outcome {
+        self.spawn(sql).finish()
+    }
+
+    #[track_caller]
+    pub fn rows(&self, sql: &str) -> Vec<Row> {
+        self.spawn(sql).rows()
+    }
+
+    /// The first row.
+    #[track_caller]
+    pub fn row(&self, sql: &str) -> Row {
+        self.spawn(sql).row()
+    }
+
+    /// The first column. NULL is `"NULL"`.
+    #[track_caller]
+    pub fn column(&self, sql: &str) -> Vec<String> {
+        self.rows(sql).iter().map(Row::first).collect()
+    }
+
+    /// The first value. NULL is `"NULL"`.
+    #[track_caller]
+    pub fn text(&self, sql: &str) -> String {
+        self.row(sql).first()
+    }
+
+    #[track_caller]
+    pub fn int(&self, sql: &str) -> i64 {
+        self.text(sql).parse().expect("an integer")
+    }
+
+    #[track_caller]
+    pub fn is(&self, sql: &str) -> bool {
+        self.text(sql) == "t"
+    }
+
+    #[track_caller]
+    pub fn error(&self, sql: &str) -> Message {
+        self.spawn(sql).error()
+    }
+
+    /// Asserts that `sql` fails with this SQLSTATE, and with a hint.
+    #[track_caller]
+    pub fn refuses(&self, sql: &str, code: &str) -> Message {
+        let error = self.error(sql);
+        assert_eq!(error.code, code, "{sql}\n{error:#?}");
+        assert_ne!(error.hint, "", "no hint for {sql}\n{error:#?}");
+        error
+    }
+
+    /// The notices and warnings since the last call.
+    pub fn notices(&self) -> Vec<Message> {
+        std::mem::take(&mut self.notices.lock().unwrap())
+    }
+
+    /// The first row of the report of `vacuum_ext.vacuum(arguments)`.
+    #[track_caller]
+    pub fn vacuum(&self, arguments: &str) -> Row {
+        self.spawn_vacuum(arguments).row()
+    }
+
+    pub fn spawn_vacuum(&self, arguments: &str) -> Pending {
+        self.spawn(&format!("SELECT * FROM vacuum_ext.vacuum({arguments})"))
+    }
+
+    /// Polls a query until its first value is true.
+    #[track_caller]
+    pub fn wait_until(&self, sql: &str) {
+        wait_for(sql, || {
+            let values = self.column(sql);
+            values.first().filter(|value| *value == "t").map(drop)
+        });
+    }
+
+    /// Waits until `other` is queued for a heavyweight lock.
+    #[track_caller]
+    pub fn wait_until_blocked(&self, other: &Session) {
+        let pid = other.pid;
+        self.wait_until(&format!("SELECT true FROM pg_locks WHERE pid = {pid} AND NOT granted"));
+    }
+
+    /// Makes all WAL so far survive a crash, using no XID, and returns where it ends.
+    pub fn flush_wal(&self) -> String {
+        self.text("SELECT pg_switch_wal()")
+    }
+
+    pub fn burn_xids(&self, count: u32) {
+        self.run(&format!("CALL oracle.burn_xids({count})"));
+    }
+}
+
+fn rows_of(messages: Vec<SimpleQueryMessage>) -> Vec<Row> {
+    let row_of = |message| {
+        let SimpleQueryMessage::Row(row) = message else {
+            return None;
+        };
+        let cells = row.columns().iter().enumerate();
+        let cells = cells.map(|(i, column)| (column.name().into(), row.get(i).map(Into::into)));
+        Some(Row(cells.collect()))
+    };
+    messages.into_iter().filter_map(row_of).collect()
+}

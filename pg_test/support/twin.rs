@@ -1,0 +1,101 @@
+//! Two clusters with the same bytes, XIDs and statistics: core vacuums one, and we the other.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::oracle::assert_none;
+use super::{Cluster, Session};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Likeness {
+    /// Everything is equal, except that our `relfrozenxid` and `relminmxid` may be newer.
+    Exact,
+    /// We skip pages that core reads: row estimates may differ by 1%, and freezing may differ.
+    SkippedPages,
+}
+
+/// Both start with cold buffers and a fresh checkpoint.
+pub struct Twins {
+    pub core: Session,
+    pub ours: Session,
+    _clusters: [Cluster; 2],
+}
+
+impl Twins {
+    /// Twins of a new cluster in which `setup` has run.
+    #[track_caller]
+    pub fn new(setup: &str) -> Twins {
+        let cluster = Cluster::start();
+        cluster.connect().run(setup);
+        Twins::of(cluster)
+    }
+
+    pub fn of(mut original: Cluster) -> Twins {
+        original.stop();
+        let copy = original.twin();
+        original.launch_with(&[]);
+        Twins { core: original.connect(), ours: copy.connect(), _clusters: [original, copy] }
+    }
+
+    pub fn both(&self) -> [&Session; 2] {
+        [&self.core, &self.ours]
+    }
+
+    #[track_caller]
+    pub fn assert_alike(&self, table: &str, likeness: Likeness) {
+        self.ours.assert_like(&self.core, table, likeness);
+    }
+}
+
+impl Cluster {
+    /// A running copy of this stopped cluster.
+    pub fn twin(&self) -> Cluster {
+        let mut twin = self.copy();
+        twin.launch_with(&[]);
+        twin
+    }
+}
+
+impl Session {
+    /// How line pointers, freezing, map bits, free space, `pg_class` and statistics differ from
+    /// those of the same table in `core`.
+    pub fn differences(&self, core: &Session, table: &str, likeness: Likeness) -> Vec<String> {
+        let (ours, core) = (self.state(table), core.state(table));
+        let keys: BTreeSet<_> = ours.keys().chain(core.keys()).collect();
+        let difference = |key: &(String, String)| {
+            let (ours, core) = (ours.get(key), core.get(key));
+            let (aspect, place) = key;
+            let alike = ours.zip(core).is_some_and(|(a, b)| likeness.accepts(aspect, a, b));
+            (!alike).then(|| format!("{aspect} of {place}: ours {ours:?}, core's {core:?}"))
+        };
+        keys.into_iter().filter_map(difference).collect()
+    }
+
+    /// Asserts that there are no [`differences`](Self::differences).
+    #[track_caller]
+    pub fn assert_like(&self, core: &Session, table: &str, likeness: Likeness) {
+        assert_none(table, &self.differences(core, table, likeness));
+    }
+
+    fn state(&self, table: &str) -> BTreeMap<(String, String), String> {
+        let rows = self.rows(&format!("SELECT * FROM oracle.state('{table}')"));
+        let entry = |row: &super::Row| {
+            let [aspect, place, value] = ["aspect", "place", "value"].map(|c| row.text(c).into());
+            ((aspect, place), value)
+        };
+        rows.iter().map(entry).collect()
+    }
+}
+
+impl Likeness {
+    fn accepts(self, aspect: &str, ours: &str, core: &str) -> bool {
+        let number = |text: &str| text.parse::<f64>().unwrap();
+        match (aspect, self) {
+            ("relfrozenxid" | "relminmxid", _) => number(ours) >= number(core),
+            ("freezing" | "all_frozen" | "relallfrozen", Likeness::SkippedPages) => true,
+            ("reltuples" | "n_live_tup", Likeness::SkippedPages) => {
+                (number(ours) - number(core)).abs() <= number(core).abs() / 100.0
+            }
+            _ => ours == core,
+        }
+    }
+}
