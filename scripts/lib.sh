@@ -140,9 +140,13 @@ use_server() {
 stage_server() {
     local original
     original=$(server_pg_config "$1")
-    staged_pg_config=$2${original#"$(server_dir "$1")"}
+    staged_pg_config=$2${original#"$VACUUM_EXT_HOME"}
     rm -rf "$2"
+    mkdir "$2"
+    # Under its own name: a server finds its files by the tail of the path that it was built for.
     cp -a "$(server_dir "$1")" "$2"
+    [[ $("$staged_pg_config" --pkglibdir) == "$(realpath "$2")"/* ]] ||
+        die "the copy in $2 still uses the original's files"
     PG_CONFIG=$staged_pg_config DESTDIR='' "$repo/scripts/package" uninstall >/dev/null
     PATH=${staged_pg_config%/*}:$PATH
 }
