@@ -97,7 +97,12 @@ target_root=$(realpath -m "${CARGO_TARGET_DIR:-$repo/target}")
 user_pgrx_config=${PGRX_HOME:-$HOME/.pgrx}/config.toml
 
 # Tells apart servers that need builds of their own. A copy of a server has the same one.
-fingerprint() { "$1" --version --configure | cksum | cut -d' ' -f1; }
+fingerprint() {
+    local build prefix=
+    build=$("$1" --version --configure)
+    if [[ $build =~ --prefix=([^\']+) ]]; then prefix=${BASH_REMATCH[1]}; fi
+    cksum <<<"${build//"$prefix"/}" | cut -d' ' -f1
+}
 
 # Points cargo and pgrx at the server of this pg_config.
 #
@@ -140,12 +145,15 @@ use_server() {
 stage_server() {
     local original
     original=$(server_pg_config "$1")
-    staged_pg_config=$2${original#"$VACUUM_EXT_HOME"}
+    staged_pg_config=$2${original#"$(server_dir "$1")"}
     rm -rf "$2"
-    mkdir "$2"
-    # Under its own name: a server finds its files by the tail of the path that it was built for.
-    cp -a "$(server_dir "$1")" "$2"
-    [[ $("$staged_pg_config" --pkglibdir) == "$(realpath "$2")"/* ]] ||
+    if [[ -d $(server_dir "$1")/conda-meta ]]; then
+        # These programs do not look beside themselves: their installer writes paths into them.
+        MAMBA_REGISTER_ENVS=false quietly micromamba create --yes --prefix "$2" --clone "$(server_dir "$1")"
+    else
+        cp -a "$(server_dir "$1")" "$2"
+    fi
+    [[ $(realpath "$("$staged_pg_config" --pkglibdir)") == "$(realpath "$2")"/* ]] ||
         die "the copy in $2 still uses the original's files"
     PG_CONFIG=$staged_pg_config DESTDIR='' "$repo/scripts/package" uninstall >/dev/null
     PATH=${staged_pg_config%/*}:$PATH
@@ -181,7 +189,7 @@ create_cluster() {
 start_cluster() {
     local options="-c listen_addresses='' -k '$cluster'" setting
     for setting; do options+=" -c $setting"; done
-    at_exit stop_cluster "$cluster" immediate
+    at_exit stop_unless_kept "$cluster"
     # A server that outlives the script must not keep its callers' lock files open.
     as_server_user pg_ctl start --silent --timeout 600 --pgdata "$cluster/data" \
         --log "$cluster/log" --options "$options" 3>&- 4>&- 5>&- 6>&- 7>&- 8>&- 9>&- ||
@@ -194,6 +202,9 @@ stop_cluster() {
         as_server_user pg_ctl stop --silent --timeout 600 --pgdata "$1/data" --mode "${2:-fast}"
     fi
 }
+
+# A cluster that `kept_cluster` names outlives the script.
+stop_unless_kept() { [[ $1 == "${kept_cluster:-}" ]] || stop_cluster "$1" immediate; }
 
 # psql for scripts: bare values, and the first error is fatal.
 run_psql() { psql --no-psqlrc --quiet --no-align --tuples-only --set ON_ERROR_STOP=1 "$@"; }
