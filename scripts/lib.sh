@@ -149,7 +149,7 @@ stage_server() {
     rm -rf "$2"
     if [[ -d $(server_dir "$1")/conda-meta ]]; then
         # These programs do not look beside themselves: their installer writes paths into them.
-        MAMBA_REGISTER_ENVS=false quietly micromamba create --yes --prefix "$2" --clone "$(server_dir "$1")"
+        quietly micromamba create --yes --prefix "$2" --clone "$(server_dir "$1")"
     else
         cp -a "$(server_dir "$1")" "$2"
     fi
