@@ -133,13 +133,6 @@ build_against() {
     done
 }
 
-# Sets up one of the private servers, builds against it from here on, and sets `pg_config`.
-use_server() {
-    pg_config=$(server_pg_config "$1")
-    "$repo/scripts/setup" "$1"
-    build_against "$pg_config"
-}
-
 # Copies a private server to a directory and puts the copy's programs first on PATH. What is
 # installed there disturbs no other run, and no other run disturbs it. Sets `staged_pg_config`.
 stage_server() {
@@ -161,8 +154,8 @@ stage_server() {
 
 # As `stage_server`, with the extension installed. Further arguments go to `package build`.
 stage_server_with_extension() {
-    use_server "$1"
-    PG_CONFIG=$pg_config "$repo/scripts/package" build "${@:3}"
+    "$repo/scripts/setup" "$1"
+    PG_CONFIG=$(server_pg_config "$1") "$repo/scripts/package" build "${@:3}"
     stage_server "$1" "$2"
     PG_CONFIG=$staged_pg_config DESTDIR='' "$repo/scripts/package" install "${@:3}" >/dev/null
 }
