@@ -26,8 +26,7 @@ fn stale_indexes_and_a_stale_map_are_noticed() {
     db.run("CREATE INDEX t_spgist ON t USING spgist (pad); CHECKPOINT");
     db.run("DELETE FROM t WHERE id % 3 = 2");
     let save = |relation: &str, fork: &str| {
-        let path = db.text(&format!("SELECT pg_relation_filepath('{relation}') || '{fork}'"));
-        let path = cluster.data().join(path);
+        let path = cluster.data().join(db.file(relation) + fork);
         (fs::read(&path).unwrap(), path)
     };
     let mut files = vec![save("t_k", ""), save("t_spgist", "")];

@@ -84,6 +84,11 @@ impl Cluster {
         cluster
     }
 
+    /// With no page image to share, no version freezes a row before its age demands it.
+    pub fn without_page_images() -> Cluster {
+        Cluster::without_checksums(&["full_page_writes = off"])
+    }
+
     /// A streaming standby.
     pub fn standby(&self, settings: &[&str]) -> Cluster {
         self.standby_from(&STAGE.bin, settings)

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use super::{Session, wait_for};
+use super::{Pending, Session, wait_for};
 
 impl Session {
     /// Adds to this session's injections. `RESET vacuum_ext.inject` removes them all.
@@ -21,6 +21,43 @@ impl Session {
         holder.run(&format!("SELECT pg_advisory_lock({key})"));
         self.inject(&format!("{point}=wait({key})"));
         Pause { holder, key, point: point.into() }
+    }
+
+    /// Starts a vacuum, and waits until the leader and a worker both stand at `point`. Each then
+    /// holds a unit of work, so there must be more units than workers.
+    #[track_caller]
+    pub fn hold_both_at(&self, point: &str, arguments: &str) -> Held {
+        let [leader, workers] =
+            ["leader", "worker"].map(|r| self.pause_at(&format!("{r}/{point}")));
+        let run = self.spawn_vacuum(arguments);
+        leader.reached();
+        workers.reached();
+        Held { run, leader, workers }
+    }
+
+    /// Waits until a participant of `leader`'s vacuum has nothing left to do but wait for another.
+    #[track_caller]
+    pub fn wait_until_idle(&self, leader: &Session) {
+        self.wait_until(&format!(
+            "SELECT true FROM pg_stat_activity WHERE {} IN (pid, leader_pid)
+             AND wait_event_type IN ('IPC', 'Extension')",
+            leader.pid
+        ));
+    }
+}
+
+#[must_use]
+pub struct Held {
+    pub run: Pending,
+    pub leader: Pause,
+    pub workers: Pause,
+}
+
+impl Held {
+    pub fn release(self) -> Pending {
+        self.workers.release();
+        self.leader.release();
+        self.run
     }
 }
 

@@ -25,10 +25,10 @@ mod twin;
 use std::time::{Duration, Instant};
 
 pub use cluster::Cluster;
-pub use inject::Pause;
+pub use inject::{Held, Pause};
 pub use session::{Message, Pending, Row, Session};
 pub use stage::MAJOR;
-pub use twin::{Likeness, Twins};
+pub use twin::{Comparison, Likeness, Twins};
 
 /// Table `t`: 9,600 rows on 240 pages of 40, every third one deleted, and two B-trees.
 pub const BLOATED: &str = "
@@ -36,6 +36,19 @@ pub const BLOATED: &str = "
     INSERT INTO t SELECT i, i % 100, rpad((i % 7)::text, 164) FROM generate_series(1, 9600) i;
     CREATE INDEX t_k ON t (k);
     DELETE FROM t WHERE id % 3 = 0";
+
+/// Leaves [`BLOATED`] with 2,667 rows on the first 100 of its pages.
+pub const EMPTY_TAIL: &str = "DELETE FROM t WHERE id > 4000";
+
+/// Table `t` with more dead items than `maintenance_work_mem => '64kB'` holds: pages of two wide
+/// rows, and now and then one of many narrow ones, which lengthens its neighbours' bitmaps too.
+pub const MANY_ROUNDS: &str = "
+    CREATE TABLE t (id int PRIMARY KEY, k int, pad text);
+    ALTER TABLE t ALTER pad SET STORAGE plain;
+    INSERT INTO t SELECT i, i % 100, CASE WHEN i % 510 < 60 THEN repeat('x', 4000) END
+    FROM generate_series(1, 30000) i;
+    CREATE INDEX t_k ON t (k);
+    DELETE FROM t WHERE id % 2 = 1";
 
 /// How long anything may take before it counts as a hang. Generous, for busy machines.
 const PATIENCE: Duration = Duration::from_secs(90);

@@ -49,6 +49,25 @@ impl Session {
         self.text(&format!("SELECT {column} FROM pg_class WHERE oid = '{relation}'::regclass"))
     }
 
+    /// The numbers of all-visible and of all-frozen pages in the map.
+    #[track_caller]
+    pub fn map_bits(&self, table: &str) -> (i64, i64) {
+        let row = self.row(&format!("SELECT * FROM pg_visibility_map_summary('{table}')"));
+        (row.int("all_visible"), row.int("all_frozen"))
+    }
+
+    /// The number of heap TIDs in a B-tree.
+    #[track_caller]
+    pub fn entries(&self, index: &str) -> i64 {
+        self.int(&format!("SELECT count(*) FROM oracle.btree_entries('{index}')"))
+    }
+
+    /// Where the relation's first segment is, from the data directory.
+    #[track_caller]
+    pub fn file(&self, relation: &str) -> String {
+        self.text(&format!("SELECT pg_relation_filepath('{relation}')"))
+    }
+
     /// Changes whenever a byte of the table, its indexes or its map does.
     #[track_caller]
     pub fn fingerprint(&self, table: &str) -> String {

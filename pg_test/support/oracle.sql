@@ -26,6 +26,12 @@ CREATE FUNCTION oracle.heaps_and_indexes(rel regclass) RETURNS SETOF regclass LA
     SELECT indexrelid FROM pg_index WHERE indrelid IN (SELECT oracle.heaps(rel))
 $$;
 
+CREATE FUNCTION oracle.btrees(rel regclass) RETURNS SETOF pg_index LANGUAGE sql AS $$
+    SELECT pg_index.* FROM pg_index JOIN pg_class ON oid = indexrelid
+    WHERE indrelid IN (SELECT oracle.heaps(rel)) AND indisready
+      AND relam = (SELECT oid FROM pg_am WHERE amname = 'btree')
+$$;
+
 -- Every line pointer. lp_flags: 0 unused, 1 tuple, 2 redirect, 3 dead.
 CREATE FUNCTION oracle.items(rel regclass)
 RETURNS TABLE (block bigint, lp smallint, lp_flags smallint, lp_off smallint,
@@ -133,9 +139,7 @@ SET client_min_messages = warning AS $$
     SELECT heap || ': ' || oracle.heap_damage(heap) FROM oracle.heaps(rel) heap
     UNION ALL
     SELECT indexrelid::regclass || ': ' || oracle.btree_damage(indrelid, indexrelid, indisvalid)
-    FROM pg_index JOIN pg_class ON oid = indexrelid
-    WHERE indrelid IN (SELECT oracle.heaps(rel)) AND indisready
-      AND relam = (SELECT oid FROM pg_am WHERE amname = 'btree')
+    FROM oracle.btrees(rel)
 $$;
 
 -- Moves every row to a new line pointer, which takes free ones first.
@@ -156,11 +160,15 @@ LANGUAGE sql AS $$
                 CASE lp_flags WHEN 0 THEN '.' WHEN 1 THEN 'n' WHEN 2 THEN '>' || lp_off ELSE 'D' END,
                 '' ORDER BY lp),
             'freezing', string_agg(concat(
-                CASE WHEN frozen THEN 'F' ELSE '-' END, nullif(t_xmax::text, '0')), '' ORDER BY lp))
+                CASE WHEN frozen THEN 'F' ELSE '-' END,
+                CASE WHEN multi THEN 'm' ELSE nullif(t_xmax::text, '0') END), '' ORDER BY lp))
         FROM oracle.items(heap) GROUP BY block
         UNION ALL
         SELECT blkno, to_jsonb(bits) - 'blkno' || jsonb_build_object('free', pg_freespace(heap, blkno))
         FROM pg_visibility(heap) bits) page (block, facts), jsonb_each_text(facts)
+    UNION ALL
+    SELECT 'page types', indexrelid::regclass::text, string_agg(type::text, '' ORDER BY block)
+    FROM oracle.btrees(rel), oracle.btree_pages(indexrelid) GROUP BY indexrelid
     UNION ALL
     SELECT key, relation::text, value
     FROM oracle.heaps_and_indexes(rel) relation

@@ -251,6 +251,26 @@ impl Session {
         self.wait_until(&format!("SELECT true FROM pg_locks WHERE pid = {pid} AND NOT granted"));
     }
 
+    /// A new session that holds a snapshot from now until it commits.
+    pub fn old_snapshot(&self) -> Session {
+        let holder = self.another();
+        holder.run("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1");
+        holder
+    }
+
+    /// A new session whose cursor `c` has fetched the first row of `query`, and so pins its page.
+    pub fn open_cursor(&self, query: &str) -> Session {
+        let holder = self.another();
+        holder.run("SET enable_seqscan = off; SET enable_bitmapscan = off");
+        holder.run(&format!("BEGIN; DECLARE c CURSOR FOR {query}"));
+        holder.row("FETCH c");
+        holder
+    }
+
+    pub fn cancel(&self, other: &Session) {
+        self.run(&format!("SELECT pg_cancel_backend({})", other.pid));
+    }
+
     /// Makes all WAL so far survive a crash, using no XID, and returns where it ends.
     pub fn flush_wal(&self) -> String {
         self.text("SELECT pg_switch_wal()")

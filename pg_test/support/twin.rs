@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::oracle::assert_none;
-use super::{Cluster, Session};
+use super::{Cluster, Row, Session};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Likeness {
@@ -46,6 +46,77 @@ impl Twins {
     }
 }
 
+/// The usual twin test: core's `VACUUM` of table `t` against ours with 0, 1 and 3 workers.
+#[derive(Clone, Copy)]
+pub struct Comparison<'a> {
+    /// Runs on each side just before the vacuum.
+    pub prelude: &'a str,
+    /// The options of core's `VACUUM`.
+    pub options: &'a str,
+    /// Our arguments, less the table and the workers.
+    pub arguments: &'a str,
+    pub likeness: Likeness,
+    /// Whether there is enough to scan that we can insist on a worker's doing some of it.
+    pub shared: bool,
+}
+
+impl Comparison<'_> {
+    pub const COMPLETE: Comparison<'static> = Comparison {
+        prelude: "",
+        options: "INDEX_CLEANUP on",
+        arguments: "strategy => 'complete'",
+        likeness: Likeness::Exact,
+        shared: true,
+    };
+    pub const FREEZE: Comparison<'static> = Comparison {
+        options: "INDEX_CLEANUP on, FREEZE",
+        arguments: "strategy => 'complete', \"freeze\" => true",
+        ..Comparison::COMPLETE
+    };
+    pub const SMALL: Comparison<'static> = Comparison { shared: false, ..Comparison::COMPLETE };
+
+    /// Runs the scripts and compares. `check` sees each of our sessions with its report. Prepared
+    /// transactions stay open until then.
+    #[track_caller]
+    pub fn after(self, setup: &[&str], check: impl Fn(&Session, &[Row])) {
+        let mut original = Cluster::start();
+        original.connect().run(&setup.join(";"));
+        original.stop();
+        self.of(&original, check);
+    }
+
+    /// The same, for a stopped cluster.
+    #[track_caller]
+    pub fn of(self, original: &Cluster, check: impl Fn(&Session, &[Row])) {
+        let core_cluster = original.twin();
+        let core = core_cluster.connect();
+        core.run(&format!("{}; VACUUM ({}) t", self.prelude, self.options));
+        for workers in [0, 1, 3] {
+            eprintln!("With {workers} workers:");
+            let cluster = original.twin();
+            let ours = cluster.connect();
+            ours.run(self.prelude);
+            let arguments = format!("'t', workers => {workers}, {}", self.arguments);
+            let report = if self.shared && workers > 0 {
+                ours.hold_both_at("scan_page", &arguments).release().rows()
+            } else {
+                ours.spawn_vacuum(&arguments).rows()
+            };
+            ours.assert_like(&core, "t", self.likeness);
+            for row in &report {
+                assert_eq!(row.text("outcome"), "done");
+                let parts = ["pages_scanned", "pages_skipped_visible", "pages_skipped_frozen"];
+                assert_eq!(parts.map(|part| row.int(part)).iter().sum::<i64>(), row.int("pages"));
+            }
+            check(&ours, &report);
+            for name in ours.column("SELECT gid FROM pg_prepared_xacts") {
+                ours.run(&format!("COMMIT PREPARED '{name}'"));
+            }
+            ours.assert_sound("t");
+        }
+    }
+}
+
 impl Cluster {
     /// A running copy of this stopped cluster.
     pub fn twin(&self) -> Cluster {
@@ -78,7 +149,7 @@ impl Session {
 
     fn state(&self, table: &str) -> BTreeMap<(String, String), String> {
         let rows = self.rows(&format!("SELECT * FROM oracle.state('{table}')"));
-        let entry = |row: &super::Row| {
+        let entry = |row: &Row| {
             let [aspect, place, value] = ["aspect", "place", "value"].map(|c| row.text(c).into());
             ((aspect, place), value)
         };
