@@ -1,1 +1,20 @@
-pgrx::pg_module_magic!();
+//! A parallel, block-range vacuum for stock PostgreSQL.
+//!
+//! Imports go one way: `api`, then `engine` and `inspect`, then `pg`, then `model`.
+
+mod api;
+mod engine;
+mod model;
+mod pg;
+
+#[allow(unsafe_code)]
+mod magic {
+    pgrx::pg_module_magic!(name, version);
+}
+
+load_hook!(load);
+
+fn load() {
+    pg::check_server_version();
+    pg::settings::define();
+}

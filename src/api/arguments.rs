@@ -1,0 +1,162 @@
+//! The arguments that `vacuum` and its relatives share, checked before any work begins.
+
+use crate::engine::{Hints, Options};
+use crate::model::Block;
+use crate::model::strategy::Strategy;
+use crate::model::throttle::Mode;
+use crate::pg::call::Call;
+use crate::pg::error::{Code, Error};
+use crate::pg::relation::Wait;
+use crate::pg::settings;
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+use std::time::{Duration, Instant};
+
+/// The server's own limits for the settings of the same names.
+const WORKERS: RangeInclusive<i32> = 0..=1024;
+const COST_DELAY_MS: RangeInclusive<f64> = 0.0..=100.0;
+const COST_LIMIT: RangeInclusive<i32> = 1..=10_000;
+const WORK_MEM_KB: RangeInclusive<i32> = 64..=i32::MAX;
+const RING_KB: RangeInclusive<i32> = 128..=16 * 1024 * 1024;
+const BLOCKS: RangeInclusive<i64> = 0..=Block::MAX as i64 - 1;
+
+/// A longer budget is no limit in practice, and `'infinity'` must not overflow the clock.
+const LONGEST_BUDGET: Duration = Duration::from_secs(100 * 365 * 86_400);
+/// The part of a `statement_timeout` that a budget may take. Stopping needs the rest.
+const TIMEOUT_SHARE: f64 = 0.75;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Request {
+    pub options: Options,
+    pub lock_wait: Wait,
+    pub process_toast: bool,
+    pub and_analyze: bool,
+}
+
+impl Request {
+    /// An argument that the function does not have counts as NULL.
+    pub fn parse(call: &Call) -> Self {
+        let flag = |name: &str| call.bool(name).unwrap_or(false);
+        let (first_block, last_block) = block_range(call);
+        let strategies = [
+            ("auto", None),
+            ("complete", Some(Strategy::Complete)),
+            ("selective", Some(Strategy::Selective)),
+            ("heap_only", Some(Strategy::HeapOnly)),
+        ];
+        let options = Options {
+            workers: call.int("workers").map(|n| within("workers", n, WORKERS) as u32),
+            strategy: choice(call, "strategy", &strategies),
+            freeze: flag("freeze"),
+            disable_page_skipping: flag("disable_page_skipping"),
+            verbose: flag("verbose"),
+            truncate: call.bool("truncate"),
+            work_mem_kb: size(call, "maintenance_work_mem", WORK_MEM_KB, false),
+            ring_kb: size(call, "buffer_usage_limit", RING_KB, true),
+            first_block,
+            last_block,
+            yield_to_locks: flag("yield_to_locks"),
+            cost_delay_ms: call
+                .float("cost_delay_ms")
+                .map(|ms| within("cost_delay_ms", ms, COST_DELAY_MS)),
+            cost_limit: call.int("cost_limit").map(|n| within("cost_limit", n, COST_LIMIT) as u32),
+            cost_mode: choice(
+                call,
+                "cost_mode",
+                &[("shared", Mode::Shared), ("divided", Mode::Divided)],
+            ),
+            hints: choice(
+                call,
+                "hint_bits",
+                &[("when_dirty", Hints::WhenDirty), ("always", Hints::Always)],
+            ),
+            deadline: deadline(call),
+            ..Options::default()
+        };
+        Self {
+            options,
+            lock_wait: if flag("skip_locked") { Wait::No } else { Wait::Yes },
+            process_toast: call.bool("process_toast").unwrap_or(true),
+            and_analyze: flag("and_analyze"),
+        }
+    }
+
+    pub fn has_block_range(&self) -> bool {
+        self.options.first_block > 0 || self.options.last_block.is_some()
+    }
+
+    pub fn time_left(&self) -> Option<Duration> {
+        self.options.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()))
+    }
+
+    /// A wait for a lock ends at the deadline too.
+    pub fn wait(&self) -> Wait {
+        match (self.lock_wait, self.time_left()) {
+            (Wait::Yes, Some(left)) => Wait::AtMost(left),
+            (Wait::AtMost(time), Some(left)) => Wait::AtMost(time.min(left)),
+            (wait, _) => wait,
+        }
+    }
+}
+
+pub fn within<T: PartialOrd + Display>(name: &str, value: T, range: RangeInclusive<T>) -> T {
+    if !range.contains(&value) {
+        let hint = format!("Give a value from {} to {}.", range.start(), range.end());
+        Error::bad_argument(format!("{name} cannot be {value}"), hint).raise();
+    }
+    value
+}
+
+/// `first_block` and `last_block`, both inclusive.
+pub fn block_range(call: &Call) -> (Block, Option<Block>) {
+    let block = |name: &str| call.bigint(name).map(|block| within(name, block, BLOCKS) as Block);
+    let (first, last) = (block("first_block").unwrap_or(0), block("last_block"));
+    if let Some(last) = last.filter(|&last| last < first) {
+        let message = format!("last_block {last} comes before first_block {first}");
+        Error::bad_argument(message, "Swap them, or leave last_block out to go to the end.")
+            .raise();
+    }
+    (first, last)
+}
+
+/// NULL stands for the first of `choices`.
+fn choice<T: Copy>(call: &Call, name: &str, choices: &[(&str, T)]) -> T {
+    let Some(given) = call.text(name) else { return choices[0].1 };
+    let found = choices.iter().find(|(word, _)| word.eq_ignore_ascii_case(given.trim()));
+    found.map(|(_, value)| *value).unwrap_or_else(|| {
+        let words: Vec<_> = choices.iter().map(|(word, _)| *word).collect();
+        let hint = format!("Valid values are: {}.", words.join(", "));
+        Error::bad_argument(format!("unknown {name} \"{given}\""), hint).raise()
+    })
+}
+
+fn size(call: &Call, name: &str, range: RangeInclusive<i32>, zero_is_off: bool) -> Option<u32> {
+    let given = call.text(name)?;
+    let is_valid = |kilobytes: &i32| range.contains(kilobytes) || (zero_is_off && *kilobytes == 0);
+    let Some(kilobytes) = settings::parse_kilobytes(&given).filter(is_valid) else {
+        let (least, most) = (range.start(), range.end() / (1024 * 1024));
+        let off = if zero_is_off { ", or '0' for none" } else { "" };
+        let hint = format!("Give a size from '{least}kB' to '{most}GB', such as '64MB'{off}.");
+        Error::bad_argument(format!("{name} cannot be \"{given}\""), hint).raise()
+    };
+    Some(kilobytes as u32)
+}
+
+fn deadline(call: &Call) -> Option<Instant> {
+    let mut budget = call.interval("time_budget")?.min(LONGEST_BUDGET);
+    if budget.is_zero() {
+        let hint = "Write time_budget => '30 minutes', say, or leave it out for no limit.";
+        Error::bad_argument("time_budget must be more than zero", hint).raise();
+    }
+    let allowed = settings::statement_time_left().map(|left| left.mul_f64(TIMEOUT_SHARE));
+    if let Some(allowed) = allowed.filter(|&allowed| allowed < budget) {
+        Error::new(
+            Code::ERRCODE_WARNING,
+            format!("statement_timeout cuts time_budget to {:.1} s", allowed.as_secs_f64()),
+            "Raise statement_timeout for this role to use the whole budget.",
+        )
+        .warn();
+        budget = allowed;
+    }
+    Some(Instant::now() + budget)
+}

@@ -1,0 +1,8 @@
+//! What SQL calls: each entry point reads its arguments, calls down, and returns rows.
+
+mod arguments;
+mod one_heap;
+mod vacuum;
+mod verbose;
+
+pgrx::extension_sql_file!("../../sql/vacuum.sql", name = "vacuum");

@@ -1,0 +1,129 @@
+//! The one way to a heap's pages: lock it, check it, become its owner, run the engine.
+
+use super::arguments::Request;
+use super::verbose;
+use crate::engine::{self, Options, Outcome, Report};
+use crate::pg::buffer::Ring;
+use crate::pg::catalog::{self, Class};
+use crate::pg::error::{Code, Error};
+use crate::pg::heap::{self, Heap};
+use crate::pg::relation::{Lock, Relation, Unavailable, Wait};
+use crate::pg::settings::Server;
+use crate::pg::throttle::Throttle;
+use crate::pg::transaction::Transactions;
+use crate::pg::{Oid, security};
+use std::time::{Duration, Instant};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Target {
+    pub oid: Oid,
+    /// The table whose TOAST table or partition it is.
+    pub parent: Option<Oid>,
+    /// The relation on which the caller needs the right: a TOAST table's is its parent.
+    pub right_on: Oid,
+}
+
+impl Target {
+    pub fn table(oid: Oid, parent: Option<Oid>) -> Self {
+        Self { oid, parent, right_on: oid }
+    }
+
+    pub fn toast(oid: Oid, parent: Oid) -> Self {
+        Self { oid, parent: Some(parent), right_on: parent }
+    }
+}
+
+/// Vacuums one heap, in a transaction of its own if `transactions` gives it one. A refusal comes
+/// back as `Err`, and has changed nothing. In the caller's transaction the truncation is left in
+/// the report, for `truncate`.
+pub fn vacuum(
+    target: Target,
+    request: &Request,
+    transactions: Transactions,
+) -> Result<Report, Error> {
+    let owns_transaction = transactions != Transactions::Callers;
+    let options = Options { owns_transaction, ..request.options };
+    let untouched = |outcome: Outcome, reason: &str| {
+        Report::untouched(target.oid, outcome, options.first_block, reason.into())
+    };
+    let report = transactions.each_vacuum(|| {
+        if request.time_left() == Some(Duration::ZERO) {
+            return Ok(untouched(Outcome::OutOfTime, "The time budget ran out before its turn."));
+        }
+        let Some(heap) = open(target, request.wait())? else {
+            return Ok(untouched(Outcome::Locked, "Another process holds a conflicting lock."));
+        };
+        verbose::starting(&heap, &options);
+        let mut report = security::as_owner_of(&heap, || engine::vacuum(&heap, &options, None));
+        verbose::finished(&heap, &options, &report);
+        // In the caller's transaction the lock goes at once: there may be thousands of heaps.
+        if owns_transaction {
+            truncate_open(&heap, &options, &mut report);
+            heap.keep_lock();
+        }
+        Ok(report)
+    })?;
+    Ok(Report { parent: target.parent.map(Oid::to_u32), ..report })
+}
+
+/// `None` if the lock is not to be had.
+fn open(target: Target, wait: Wait) -> Result<Option<Heap>, Error> {
+    // Also before the lock, so that nobody can queue for a table that is not theirs.
+    let check_right = || {
+        let class = Class::find(target.right_on).ok_or_else(|| catalog::dropped(target.oid))?;
+        security::check_may_vacuum(&class)
+    };
+    check_right()?;
+    let relation = match Relation::open(target.oid, Lock::Vacuum, wait) {
+        Ok(relation) => relation,
+        Err(Unavailable::Dropped) => return Err(catalog::dropped(target.oid)),
+        Err(Unavailable::Locked) => return Ok(None),
+    };
+    check_right()?;
+    let heap = Heap::new(relation)?;
+    // A worker would wait for our own pin for ever, unseen by the deadlock detector.
+    if heap.is_in_use() {
+        Error::new(
+            Code::ERRCODE_OBJECT_IN_USE,
+            format!("cannot vacuum {} while a query of this connection is reading it", heap.name()),
+            "Close the cursors on it, and do not select from it in the same statement.",
+        )
+        .raise();
+    }
+    Ok(Some(heap))
+}
+
+/// Does the truncation that `vacuum` left. A standby holds the exclusive lock until our
+/// transaction ends, so in the caller's transaction this comes last.
+pub fn truncate(target: Target, options: &Options, report: &mut Report) {
+    if report.truncation.is_some()
+        && let Ok(Some(heap)) = open(target, Wait::No)
+    {
+        truncate_open(&heap, options, report);
+    }
+}
+
+fn truncate_open(heap: &Heap, options: &Options, report: &mut Report) {
+    if let Some(truncation) = report.truncation.take() {
+        let started = Instant::now();
+        report.pages_truncated = truncation.perform(heap, options);
+        report.elapsed_ms += started.elapsed().as_millis() as u64;
+        verbose::truncated(heap, options, report);
+    }
+}
+
+/// Runs `ANALYZE` on one relation, unless the time is up or its lock is not to be had.
+pub fn analyze(oid: Oid, request: &Request, transactions: Transactions) {
+    transactions.each(|| {
+        let allowed = Class::find(oid).is_some_and(|class| security::may_vacuum(&class));
+        if allowed
+            && request.time_left() != Some(Duration::ZERO)
+            && let Ok(_locked) = Relation::open(oid, Lock::Vacuum, request.wait())
+        {
+            let (options, server) = (&request.options, Server::now());
+            let _throttle = Throttle::start(options.rate(&server));
+            let ring = Ring::new(options.ring_share_kb(&server, 1));
+            heap::analyze(oid, options.verbose, request.lock_wait == Wait::No, &ring);
+        }
+    });
+}

@@ -1,0 +1,134 @@
+//! `vacuum` and `run`: one table, with its partitions and TOAST tables.
+
+use super::arguments::Request;
+use super::one_heap::{self, Target};
+use crate::engine::{Outcome, Report};
+use crate::pg::Oid;
+use crate::pg::call::Call;
+use crate::pg::catalog::{Class, Kind};
+use crate::pg::error::{Code, Error};
+use crate::pg::settings::Server;
+use crate::pg::transaction::{Permit, Transactions};
+use crate::pg::{heap, security};
+
+crate::sql_function!("vacuum_ext_vacuum", vacuum);
+crate::sql_function!("vacuum_ext_run", run);
+
+fn vacuum(call: &Call) {
+    let permit = Permit::request("vacuum_ext.vacuum");
+    let (request, mut rows) = (Request::parse(call), call.rows());
+    for mut report in vacuum_table(call.relation(), &request, &permit, Transactions::Callers) {
+        report.details = report.details.filter(|_| request.options.verbose);
+        rows.push(&report);
+    }
+}
+
+fn run(call: &Call) {
+    let permit = permit_to_commit(call, "vacuum_ext.run");
+    let request = Request::parse(call);
+    let reports = vacuum_table(call.relation(), &request, &permit, Transactions::Procedure);
+    // A procedure returns no rows, so say what a report would have shown.
+    let mut undone = reports.iter().filter(|report| report.outcome != Outcome::Done);
+    if let Some(first) = undone.next() {
+        let name = Class::find(first.relation.into()).map_or("a table".into(), |class| class.name);
+        let others =
+            Some(undone.count()).filter(|&n| n > 0).map(|n| format!(", nor {n} more heaps"));
+        Error::new(
+            Code::ERRCODE_WARNING,
+            format!("vacuum_ext.run did not finish {name}{}", others.unwrap_or_default()),
+            format!("Go on with first_block => {}.", first.next_block.unwrap_or(0)),
+        )
+        .detail(&first.reason)
+        .notice();
+    }
+}
+
+pub fn permit_to_commit(call: &Call, procedure: &str) -> Permit {
+    let permit = Permit::request(procedure);
+    if !call.may_commit() {
+        Error::new(
+            Code::ERRCODE_ACTIVE_SQL_TRANSACTION,
+            format!("{procedure} cannot run where a procedure may not commit"),
+            "CALL it as a statement of its own, or from a DO block. In a function, use vacuum_ext.vacuum.",
+        )
+        .raise();
+    }
+    permit
+}
+
+fn vacuum_table(
+    root: Oid,
+    request: &Request,
+    permit: &Permit,
+    transactions: Transactions,
+) -> Vec<Report> {
+    let members = members(root, request, transactions);
+    transactions.enter(permit, || {
+        let mut done: Vec<(Target, Report)> = Vec::new();
+        for member in members.iter().filter(|member| member.kind != Kind::Partitioned) {
+            let mut next = Some(Target::table(member.oid, member.partition_of));
+            while let Some(target) = next.take() {
+                match one_heap::vacuum(target, request, transactions) {
+                    Ok(report) => {
+                        next = transactions.each(|| toast_after(&report, request));
+                        done.push((target, report));
+                    }
+                    Err(refusal) if target.oid == root => refusal.raise(),
+                    Err(refusal) if refusal.code == Code::ERRCODE_UNDEFINED_TABLE => {}
+                    Err(refusal) => skipped(refusal),
+                }
+            }
+        }
+        let gave_way = done.iter().any(|(_, report)| report.outcome == Outcome::Yielded);
+        for member in members.iter().filter(|_| request.and_analyze && !gave_way) {
+            one_heap::analyze(member.oid, request, transactions);
+        }
+        transactions.each(|| {
+            for (target, report) in &mut done {
+                one_heap::truncate(*target, &request.options, report);
+            }
+            heap::update_database_horizon();
+        });
+        done.into_iter().map(|(_, report)| report).collect()
+    })
+}
+
+pub fn skipped(refusal: Error) {
+    Error { message: format!("{}, so it is skipped", refusal.message), ..refusal }.warn();
+}
+
+/// Whoever kept us from the table, or waits for it, would want its TOAST table too.
+fn toast_after(report: &Report, request: &Request) -> Option<Target> {
+    let is_free = matches!(report.outcome, Outcome::Done | Outcome::OutOfTime);
+    let class = Class::find(report.relation.into())?;
+    let wanted = is_free && request.process_toast && !request.has_block_range();
+    class.toast.filter(|_| wanted).map(|toast| Target::toast(toast, class.oid))
+}
+
+/// The table and, if it is partitioned, its whole tree. Refuses what cannot be done at all.
+fn members(root: Oid, request: &Request, transactions: Transactions) -> Vec<Class> {
+    let class = Class::require(root);
+    if class.kind != Kind::Partitioned || class.is_others_temp {
+        class.check_is_heap().unwrap_or_else(|refusal| refusal.raise());
+    }
+    security::check_may_vacuum(&class).unwrap_or_else(|refusal| refusal.raise());
+    if class.kind != Kind::Partitioned {
+        return vec![class];
+    }
+    if request.has_block_range() {
+        let message = format!("{} is partitioned, and has no blocks of its own", class.name);
+        Error::bad_argument(message, "Give the block range for one of its partitions.").raise();
+    }
+    let members: Vec<Class> = class.family().into_iter().filter_map(Class::find).collect();
+    // ANALYZE keeps its locks, on each table and its indexes, until the transaction ends.
+    let shares_locks = transactions == Transactions::Callers && request.and_analyze;
+    if shares_locks && members.len() as u64 > Server::now().locks / 4 {
+        Error::new(
+            Code::ERRCODE_PROGRAM_LIMIT_EXCEEDED,
+            format!("{} has too many partitions to analyze in one transaction", class.name),
+            "Use CALL vacuum_ext.run, which takes a transaction for each.",
+        )
+        .raise();
+    }
+    members
+}

@@ -1,0 +1,152 @@
+//! Indexes: one participant takes each index, largest first. The rest help with large B-trees.
+
+use super::board::{IndexSlot, Step, Task};
+use super::leader::Leader;
+use super::ledger::Tally;
+use super::participant::Participant;
+use super::{btree, choose};
+use crate::model::dead_set::DeadSet;
+use crate::model::strategy::{Decision, Strategy};
+use crate::pg::error::{Error, Place};
+use crate::pg::index::{Index, Pass, Stats};
+use crate::pg::inject;
+use crate::pg::usage::Usage;
+use crate::pg::watch::Stop;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+/// An access method's callback keeps up with the other participants about once a page.
+const ENTRIES_PER_POLL: u32 = 256;
+
+/// True if no index points to this round's stubs any more, so that Reap may free them.
+pub fn lead_deletion(leader: &mut Leader, decision: &Decision) -> Result<bool, Stop> {
+    if leader.round().0 == 0 || !decision.indexes.contains(&true) {
+        return Ok(false);
+    }
+    let skipped = usize::from(inject::is_on("bug_skip_index"));
+    lead(leader, Step::Indexes, |at, index| {
+        (decision.indexes[at] && at >= skipped).then(|| index.worker_may_delete())
+    })?;
+    leader.ledger.index_rounds += 1;
+    inject::point("indexes_done", leader.ledger.index_rounds);
+    let all_done =
+        leader.me.shared.indexes[skipped..].iter().all(|slot| slot.task.get() == Task::Done);
+    Ok(all_done && decision.strategy == Strategy::Complete && !leader.check_failsafe())
+}
+
+pub fn lead_cleanup(leader: &mut Leader) -> Result<(), Stop> {
+    let wanted = leader.ledger.decision.as_ref().is_some_and(|decision| decision.cleanup);
+    if !wanted || leader.plan.indexes.is_empty() || leader.check_failsafe() {
+        return Ok(());
+    }
+    let (plan, census) = (leader.plan, &leader.ledger.census);
+    let heap_rows =
+        choose::live_rows(plan, census).max(0.0) + (census.recently_dead + census.missed) as f64;
+    let step = Step::Cleanup { heap_rows, is_estimate: census.pages < plan.pages };
+    let results = leader.ledger.indexes.clone();
+    lead(leader, step, |at, index| Some(index.worker_may_clean_up(results[at].bulk_deletes > 0)))?;
+    leader.ledger.cleaned_up = !leader.check_failsafe();
+    Ok(())
+}
+
+/// `assign` says whether a worker may take an index, or `None` to skip it.
+fn lead(
+    leader: &mut Leader,
+    step: Step,
+    assign: impl Fn(usize, &Index) -> Option<bool>,
+) -> Result<(), Stop> {
+    leader.check_stop()?;
+    let (slots, mut pages) = (leader.me.shared.indexes, 0);
+    for (at, (slot, index)) in slots.iter().zip(&leader.me.indexes).enumerate() {
+        let anyone = assign(at, index);
+        pages += u64::from(anyone == Some(true)) * u64::from(slot.pages);
+        slot.task.set(
+            anyone.map_or(Task::Skip, |any| if any { Task::ForAnyone } else { Task::ForLeader }),
+        );
+    }
+    // A cleanup seldom reads its index, and one process does all of an index that is not split.
+    if step == Step::Indexes && (slots.len() > 1 || slots[0].split.is_some()) {
+        leader.recruit(pages);
+    }
+    let watch = leader.watch;
+    watch.interruptible(|| leader.run(step));
+    leader.ledger.indexes = slots.iter().map(|slot| slot.result.get()).collect();
+    let undone = slots.iter().any(|slot| !matches!(slot.task.get(), Task::Skip | Task::Done));
+    if undone && !leader.check_failsafe() {
+        Error::internal("an index was left undone").raise();
+    }
+    Ok(())
+}
+
+pub fn delete(me: &Participant, dead: DeadSet, tally: &mut Tally) {
+    take_each(me, true, |at, pass| {
+        inject::point("index", at as u32);
+        let (slot, index) = (&me.shared.indexes[at], me.indexes[at]);
+        match &slot.split {
+            Some(split) => Some(btree::own(me, (index, slot, split), dead, pass, tally)),
+            None => delete_whole(me, (index, slot), dead, pass, tally),
+        }
+    });
+    btree::help(me, dead, tally);
+}
+
+fn delete_whole(
+    me: &Participant,
+    (index, slot): (&Index, &IndexSlot),
+    dead: DeadSet,
+    pass: Pass,
+    tally: &mut Tally,
+) -> Option<Stats> {
+    let (gauge, before) = (&me.shared.board.gauges.index_pages, Usage::now());
+    let (mut entries, mut shown) = (0u32, 0);
+    let stats = me.metered(|| {
+        index.bulk_delete(pass, |block, offset| {
+            entries = entries.wrapping_add(1);
+            if entries.is_multiple_of(ENTRIES_PER_POLL) {
+                // The method does not say how far it is, but the buffers that it touched do.
+                let used = before.elapsed();
+                let pages = (used.buffer_hits + used.buffer_reads).min(slot.pages.into());
+                gauge.fetch_add(pages - std::mem::replace(&mut shown, pages), Relaxed);
+                me.poll();
+            }
+            dead.contains(block, offset)
+        })
+    });
+    gauge.fetch_add(u64::from(slot.pages) - shown, Relaxed);
+    tally.effort.pages += u64::from(slot.pages);
+    stats
+}
+
+pub fn clean_up(me: &Participant, heap_rows: f64, is_estimate: bool) {
+    take_each(me, false, |at, pass| {
+        inject::point("index_cleanup", at as u32);
+        me.metered(|| me.indexes[at].clean_up(pass, heap_rows, is_estimate))
+    });
+}
+
+/// Takes indexes until none is left, or the failsafe forbids another.
+fn take_each(me: &Participant, deletes: bool, mut work: impl FnMut(usize, Pass) -> Option<Stats>) {
+    let slots = me.shared.indexes;
+    // The leader starts with what nobody else may do.
+    let kinds = &[Task::ForLeader, Task::ForAnyone][usize::from(me.number != 0)..];
+    for (&kind, (at, slot)) in
+        kinds.iter().flat_map(|k| slots.iter().enumerate().map(move |s| (k, s)))
+    {
+        if slot.task.get() != kind || me.check_failsafe() {
+            continue;
+        }
+        let taken = if deletes && slot.split.is_some() { Task::Opening } else { Task::Taken };
+        if slot.task.update(|task| (*task == kind).then(|| *task = taken)).is_none() {
+            continue;
+        }
+        let _place = Place(|| format!("While vacuuming index {}.", me.indexes[at].name()));
+        let (started, mut result) = (Instant::now(), slot.result.get());
+        let work_mem_kb = me.shared.job.index_memory_kb;
+        result.stats =
+            work(at, Pass { heap: me.heap, ring: &me.ring, work_mem_kb, stats: result.stats });
+        result.bulk_deletes += u32::from(deletes);
+        result.elapsed_ms += started.elapsed().as_secs_f64() * 1e3;
+        slot.result.set(result);
+        slot.task.set(Task::Done);
+    }
+}

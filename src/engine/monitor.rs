@@ -1,0 +1,181 @@
+//! The leader's look at the clock between pages: it shows progress, and calls a halt in time.
+
+use super::board::{Shared, Step, Task};
+use super::ledger::STEP_NAMES;
+use super::plan::Plan;
+use crate::model::budget::{Backlog, Pace};
+use crate::pg::error;
+use crate::pg::progress::{Amounts, Phase, Progress};
+use crate::pg::usage::Usage;
+use crate::pg::watch::Watch;
+use std::cell::Cell;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+const TICK: Duration = Duration::from_millis(2);
+/// `verbose` speaks after this long, and then at intervals that double up to the longest.
+const FIRST_MESSAGE: Duration = Duration::from_secs(1);
+const LONGEST_SILENCE: Duration = Duration::from_secs(30);
+
+pub struct Monitor<'a> {
+    plan: &'a Plan<'a>,
+    shared: Shared<'a>,
+    progress: &'a Progress,
+    watch: &'a Watch,
+    step: Cell<Step>,
+    amounts: Cell<Amounts>,
+    /// Index and Reap pages of the rounds that have ended.
+    earlier_pages: Cell<u64>,
+    next_tick: Cell<Instant>,
+    next_message: Cell<Instant>,
+}
+
+impl<'a> Monitor<'a> {
+    pub fn new(
+        plan: &'a Plan,
+        shared: Shared<'a>,
+        progress: &'a Progress,
+        watch: &'a Watch,
+        dead_set_limit: usize,
+    ) -> Self {
+        let (pages, dead_set_limit) = (plan.pages.into(), dead_set_limit as u64);
+        Self {
+            plan,
+            shared,
+            progress,
+            watch,
+            step: Cell::default(),
+            amounts: Cell::new(Amounts { pages, dead_set_limit, ..Amounts::default() }),
+            earlier_pages: Cell::default(),
+            next_tick: Cell::new(plan.started),
+            next_message: Cell::new(plan.started + FIRST_MESSAGE),
+        }
+    }
+
+    pub fn begin(&self, step: Step, index_rounds: u32, dead_set_bytes: usize) {
+        self.step.set(step);
+        let (index_rounds, dead_set_bytes) = (index_rounds.into(), dead_set_bytes as u64);
+        self.amounts.set(Amounts { index_rounds, dead_set_bytes, ..self.amounts.get() });
+        self.progress.phase(match step {
+            Step::Scan => Phase::Scan,
+            Step::Indexes => Phase::Indexes,
+            Step::Reap => Phase::Reap,
+            Step::Cleanup { .. } => Phase::Cleanup,
+        });
+        self.shared.board.halt.store(false, Relaxed);
+        self.next_tick.set(self.plan.started);
+        self.tick(true);
+    }
+
+    pub fn end_round(&self) {
+        let gauges = &self.shared.board.gauges;
+        let pages = gauges.index_pages.swap(0, Relaxed) + gauges.reaped.swap(0, Relaxed);
+        self.earlier_pages.set(self.earlier_pages.get() + pages);
+        gauges.stubs.store(0, Relaxed);
+        gauges.stub_pages.store(0, Relaxed);
+        let amounts = self.amounts.get();
+        self.amounts.set(Amounts { pages_vacuumed: amounts.pages_scanned, ..amounts });
+    }
+
+    /// A message can block on the client, so `may_speak` is false under a buffer lock.
+    #[inline]
+    pub fn tick(&self, may_speak: bool) {
+        let now = Instant::now();
+        if now >= self.next_tick.get() {
+            self.next_tick.set(now + TICK);
+            self.look(now, may_speak);
+        }
+    }
+
+    fn look(&self, now: Instant, may_speak: bool) {
+        if self.shared.board.failsafe.load(Relaxed) {
+            self.watch.never_yield();
+        }
+        if self.watch.stop().is_some() || (self.step.get() == Step::Scan && self.scan_is_late(now))
+        {
+            self.shared.board.halt.store(true, Relaxed);
+        }
+        let amounts = self.measure(now);
+        self.amounts.set(amounts);
+        self.progress.amounts(&amounts);
+        if may_speak && self.plan.options.verbose && now >= self.next_message.get() {
+            self.next_message.set(now + (now - self.plan.started).min(LONGEST_SILENCE));
+            let left =
+                amounts.remaining_ms.map(|ms| format!(", about {} s left", ms.div_ceil(1000)));
+            error::info(format!(
+                "vacuum_ext: {}: {}, {}% done{}",
+                self.plan.heap.name(),
+                STEP_NAMES[self.step.get().number()],
+                amounts.permille / 10,
+                left.unwrap_or_default()
+            ));
+        }
+    }
+
+    fn backlog(&self) -> Backlog {
+        let gauges = &self.shared.board.gauges;
+        if !self.shared.job.collects || self.shared.board.failsafe.load(Relaxed) {
+            return Backlog::default();
+        }
+        Backlog {
+            stubs: gauges.stubs.load(Relaxed),
+            stub_pages: gauges.stub_pages.load(Relaxed),
+            indexes: self.shared.indexes.len() as u64,
+            index_pages: self.plan.index_pages(),
+        }
+    }
+
+    fn pages_done(&self) -> u64 {
+        let gauges = &self.shared.board.gauges;
+        let counts = [&gauges.scanned, &gauges.index_pages, &gauges.reaped];
+        self.earlier_pages.get() + counts.iter().map(|count| count.load(Relaxed)).sum::<u64>()
+    }
+
+    /// Whether the time that is left is needed for Indexes and Reap.
+    fn scan_is_late(&self, now: Instant) -> bool {
+        let Some(deadline) = self.plan.options.deadline else { return false };
+        let ms =
+            |from: Instant, to: Instant| to.saturating_duration_since(from).as_secs_f64() * 1e3;
+        let slept_ms = self.shared.board.gauges.delay_micros.load(Relaxed) as f64 / 1e3;
+        let charge = |usage: Usage| self.shared.job.rate.ms_for(usage.cost());
+        let pace = Pace {
+            work: (ms(self.plan.started, now) - slept_ms).max(0.0)
+                / self.pages_done().max(1) as f64,
+            read: charge(Usage { buffer_reads: 1, buffer_hits: 1, ..Usage::default() }),
+            dirty: charge(Usage { buffer_dirtied: 1, ..Usage::default() }),
+        };
+        pace.reserve(self.backlog(), ms(self.plan.started, deadline)) >= ms(now, deadline)
+    }
+
+    /// Counts every page of every step alike, and takes the rest of the table to be like the start.
+    fn measure(&self, now: Instant) -> Amounts {
+        let (gauges, backlog) = (&self.shared.board.gauges, self.backlog());
+        let (scanned, reaped) = (gauges.scanned.load(Relaxed), gauges.reaped.load(Relaxed));
+        let (before, to_scan) = (self.amounts.get(), u64::from(self.plan.reads.to_scan));
+        let unscanned = to_scan.saturating_sub(scanned);
+        let index_pass = if backlog.stubs > 0 { backlog.index_pages } else { 0 };
+        let left = unscanned
+            + unscanned * backlog.stub_pages / scanned.max(1)
+            + index_pass.saturating_sub(gauges.index_pages.load(Relaxed))
+            + backlog.stub_pages.saturating_sub(reaped);
+        let (done, elapsed_ms) = (self.pages_done(), (now - self.plan.started).as_millis() as u64);
+
+        // The server's view counts skipped pages as done, so scale to the table's size.
+        let pages_scanned = (before.pages * scanned).checked_div(to_scan).unwrap_or(before.pages);
+        let reaped_share = (pages_scanned * reaped).checked_div(backlog.stub_pages);
+        let in_indexes = matches!(self.step.get(), Step::Indexes | Step::Cleanup { .. });
+        let tasks =
+            || self.shared.indexes.iter().filter(|_| in_indexes).map(|slot| slot.task.get());
+        Amounts {
+            pages_scanned,
+            pages_vacuumed: before.pages_vacuumed.max(reaped_share.unwrap_or(0)),
+            indexes: tasks().filter(|&task| task != Task::Skip).count() as u64,
+            indexes_done: tasks().filter(|&task| task == Task::Done).count() as u64,
+            dead_items: backlog.stubs,
+            workers: self.shared.board.started.load(Relaxed).into(),
+            permille: before.permille.max(done * 1000 / (done + left).max(1)),
+            remaining_ms: elapsed_ms.saturating_mul(left).checked_div(done),
+            ..before
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! What the caller asks of a run. `None` means what `VACUUM` would use.
+
+use crate::model::Block;
+use crate::model::strategy::{IndexCleanup, Strategy};
+use crate::model::throttle::{Mode, Rate};
+use crate::model::xid::Horizon;
+use crate::pg::settings::Server;
+use std::time::Instant;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Hints {
+    /// Never dirty a page for hint bits alone.
+    #[default]
+    WhenDirty,
+    Always,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Options {
+    pub workers: Option<u32>,
+    /// `None` is `auto`.
+    pub strategy: Option<Strategy>,
+    /// Overrides the table's `vacuum_index_cleanup`.
+    pub index_cleanup: Option<IndexCleanup>,
+    pub freeze: bool,
+    pub disable_page_skipping: bool,
+    pub verbose: bool,
+    pub truncate: Option<bool>,
+    pub work_mem_kb: Option<u32>,
+    /// For all participants together. 0 is no ring.
+    pub ring_kb: Option<u32>,
+    pub first_block: Block,
+    pub last_block: Option<Block>,
+    pub deadline: Option<Instant>,
+    pub yield_to_locks: bool,
+    pub cost_delay_ms: Option<f64>,
+    pub cost_limit: Option<u32>,
+    pub cost_mode: Mode,
+    pub hints: Hints,
+    /// Whether the transaction is the run's alone.
+    pub owns_transaction: bool,
+    /// Read the all-visible pages that are not frozen too, so that the run yields `evidence`.
+    pub scan_unfrozen: bool,
+    /// What earlier runs have proved about every block before `first_block`.
+    pub evidence: Option<Horizon>,
+}
+
+impl Options {
+    pub fn rate(&self, server: &Server) -> Rate {
+        Rate {
+            delay_ms: self.cost_delay_ms.unwrap_or(server.rate.delay_ms),
+            limit: self.cost_limit.unwrap_or(server.rate.limit),
+        }
+    }
+
+    /// One of `participants` processes' part of the ring.
+    pub fn ring_share_kb(&self, server: &Server, participants: u32) -> u32 {
+        /// Core's ring is so small that nearly every page written waits for a flush of the WAL.
+        /// The server itself holds any ring to an eighth of shared buffers.
+        const DEFAULT_KB: u64 = 16 * 1024;
+        const SMALLEST_KB: u32 = 128;
+        let default = (DEFAULT_KB * u64::from(participants)).min(server.shared_buffers_kb / 8);
+        match self.ring_kb.or(server.ring_kb).unwrap_or(default as u32) {
+            0 => 0,
+            total => (total / participants).max(SMALLEST_KB),
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! Plan: the cutoffs, the blocks to read, and the number of workers. It changes nothing.
+
+use super::Options;
+use crate::model::Block;
+use crate::model::plan::{self, Planner, Skipping};
+use crate::model::strategy::{IndexCleanup, IndexMemory};
+use crate::model::xid::Cutoffs;
+use crate::pg::error::{Code, Error};
+use crate::pg::heap::Heap;
+use crate::pg::index::Index;
+use crate::pg::map;
+use crate::pg::relation::Lock;
+use crate::pg::settings::Server;
+use std::ops::Range;
+use std::time::Instant;
+
+/// A worker's start and exit take about as long as two `min_parallel_table_scan_size` of pages.
+const FIRST_WORKER_FACTOR: u64 = 2;
+/// A throttle that sleeps this long for a page of typical cost leaves workers nothing to gain.
+const THROTTLE_BOUND_MS: f64 = 0.05;
+const TYPICAL_PAGE_COST: f64 = 22.0;
+
+pub struct Plan<'h> {
+    pub heap: &'h Heap,
+    pub options: Options,
+    pub server: Server,
+    pub started: Instant,
+    /// Largest first, each with its size now.
+    pub indexes: Vec<(Index, IndexMemory)>,
+    pub index_cleanup: IndexCleanup,
+    pub cutoffs: Cutoffs,
+    pub aggressive: bool,
+    /// The table's size. Pages that are added later hold only IDs newer than the cutoffs.
+    pub pages: Block,
+    pub blocks: Range<Block>,
+    pub reads: plan::Plan,
+}
+
+impl<'h> Plan<'h> {
+    pub(super) fn new(heap: &'h Heap, options: &Options) -> Self {
+        let plan = Self::with_lock(heap, options, Lock::Index);
+        let relations = plan.indexes.iter().map(|(index, _)| &**index).chain([&**heap]);
+        if let Some(new) = relations.into_iter().find(|relation| relation.is_uncommitted()) {
+            let message = format!("{} was created or rewritten in this transaction", new.name());
+            Error::new(Code::ERRCODE_ACTIVE_SQL_TRANSACTION, message, "Commit first.").raise();
+        }
+        plan
+    }
+
+    /// With `Lock::Inspect`, the plan that a run would make.
+    pub fn with_lock(heap: &'h Heap, options: &Options, index_lock: Lock) -> Self {
+        let started = Instant::now();
+        let sized = |index: Index| {
+            let now = IndexMemory { filenode: index.filenode(), pages: index.pages() };
+            (index, now)
+        };
+        let mut indexes: Vec<_> =
+            Index::open_all(heap, index_lock).into_iter().map(sized).collect();
+        indexes.sort_by_key(|(_, size)| std::cmp::Reverse(size.pages));
+
+        // The cutoffs come first, then the size, then the map: whatever changes after each
+        // reading is newer than the cutoffs.
+        let (cutoffs, aggressive) = heap.cutoffs(options.freeze);
+        let pages = heap.pages();
+        let end = options.last_block.map_or(pages, |last| last.saturating_add(1).min(pages));
+        let blocks = options.first_block.min(end)..end;
+        let skipping = match (options.disable_page_skipping, aggressive || options.scan_unfrozen) {
+            (true, _) => Skipping::Nothing,
+            (_, true) => Skipping::Frozen,
+            _ => Skipping::Visible,
+        };
+        let mut planner = Planner::new(skipping, pages);
+        map::read(heap, blocks.clone(), |stretch| planner.add(stretch));
+
+        Self {
+            heap,
+            options: *options,
+            server: Server::now(),
+            started,
+            indexes,
+            index_cleanup: options.index_cleanup.unwrap_or_else(|| heap.index_cleanup()),
+            cutoffs,
+            aggressive: aggressive || options.disable_page_skipping,
+            pages,
+            blocks,
+            reads: planner.finish(),
+        }
+    }
+
+    pub fn covers_table(&self) -> bool {
+        self.blocks == (0..self.pages)
+    }
+
+    pub fn index_pages(&self) -> u64 {
+        self.indexes.iter().map(|(_, size)| u64::from(size.pages)).sum()
+    }
+
+    /// How many workers a step over `pages` pages should have: one more for each doubling.
+    pub fn workers_for(&self, pages: u64) -> u32 {
+        let server = &self.server;
+        let from_work = || {
+            let first = (u64::from(server.min_parallel_table_pages) * FIRST_WORKER_FACTOR).max(1);
+
+            let doublings = (pages / first).checked_ilog2()?;
+            let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
+            let bound = self.options.rate(server).ms_for(TYPICAL_PAGE_COST) > THROTTLE_BOUND_MS;
+            (!bound).then(|| (doublings + 1).min(server.max_workers).min(cores.max(2) - 1))
+        };
+        // A temporary table's pages are in this process's own buffers.
+        let slots = if self.heap.is_temp() { 0 } else { server.worker_slots };
+        self.options.workers.or_else(from_work).unwrap_or(0).min(slots)
+    }
+
+    /// For the largest step that the run may come to.
+    pub fn workers(&self) -> u32 {
+        let indexes = if self.reads.to_scan > 0 { self.index_pages() } else { 0 };
+        self.workers_for(u64::from(self.reads.to_scan).max(indexes))
+    }
+}

@@ -1,0 +1,226 @@
+//! The row that tells what a run did. Its fields are the columns of `vacuum_ext.report`.
+
+use super::Truncation;
+use super::ledger::{Effort, Ledger, STEP_NAMES};
+use super::plan::Plan;
+use crate::model::Block;
+use crate::model::strategy::{Memory, Strategy};
+use crate::model::xid::Horizon;
+use crate::pg::Oid;
+use crate::pg::usage::Usage;
+use crate::pg::watch::Stop;
+use serde::{Serialize, Serializer};
+use std::collections::BTreeMap;
+
+/// An index is named in the reason if it took this share of a run that was long enough to matter.
+const DOMINANT_SHARE: f64 = 0.5;
+const NOTICEABLE_MS: f64 = 100.0;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    #[default]
+    Done,
+    OutOfTime,
+    Yielded,
+    Locked,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Report {
+    pub relation: u32,
+    pub outcome: Outcome,
+    pub strategy: Option<Strategy>,
+    pub workers: u32,
+    pub pages_scanned: u32,
+    pub tuples_removed: u64,
+    pub elapsed_ms: u64,
+    pub parent: Option<u32>,
+    pub next_block: Option<Block>,
+    pub pages: u32,
+    pub pages_skipped_visible: u32,
+    pub pages_skipped_frozen: u32,
+    pub pages_truncated: u32,
+    pub tuples_frozen: u64,
+    pub tuples_live: u64,
+    pub tuples_recently_dead: u64,
+    pub lp_dead_left: u64,
+    pub index_rounds: u32,
+    pub indexes_vacuumed: Vec<u32>,
+    pub relfrozenxid_advanced: bool,
+    #[serde(flatten)]
+    pub usage: Usage,
+    pub delay_ms: u64,
+    pub reason: String,
+    pub details: Option<Details>,
+
+    /// Left to the caller, which knows when the exclusive lock does the least harm.
+    #[serde(skip)]
+    pub truncation: Option<Truncation>,
+    /// For the next run's strategy, if this one saw the whole table.
+    #[serde(skip)]
+    pub memory: Option<Memory>,
+    /// The scan got this far, which is past `next_block` if its round was cut short.
+    #[serde(skip)]
+    pub scanned_to: Block,
+    /// No block before `scanned_to` holds an older ID. See `Options::evidence`.
+    #[serde(skip)]
+    pub evidence: Option<Horizon>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Details {
+    aggressive: bool,
+    failsafe: bool,
+    dead_set_bytes: usize,
+    steps: BTreeMap<&'static str, StepDetails>,
+    /// Slowest first.
+    indexes: Vec<IndexDetails>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+struct StepDetails {
+    #[serde(serialize_with = "tenths")]
+    elapsed_ms: f64,
+    #[serde(flatten)]
+    total: Effort,
+    /// The leader first.
+    participants: Vec<Effort>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+struct IndexDetails {
+    name: String,
+    #[serde(serialize_with = "tenths")]
+    elapsed_ms: f64,
+    pages: u32,
+    bulk_deletes: u32,
+    tuples_removed: u64,
+    pages_deleted: u32,
+}
+
+pub(super) fn tenths<S: Serializer>(ms: &f64, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_f64((ms * 10.0).round() / 10.0)
+}
+
+impl Report {
+    /// For a heap on which no work began.
+    pub fn untouched(relation: Oid, outcome: Outcome, first_block: Block, reason: String) -> Self {
+        let (relation, next_block) = (relation.to_u32(), Some(first_block));
+        Self { relation, outcome, next_block, scanned_to: first_block, reason, ..Self::default() }
+    }
+
+    pub(super) fn new(plan: &Plan, ledger: &Ledger, relfrozenxid_advanced: bool) -> Self {
+        let (census, details) = (&ledger.census, Details::new(plan, ledger));
+        let mut total = Effort::default();
+        details.steps.values().for_each(|step| total.add(&step.total));
+        let vacuumed = plan.indexes.iter().zip(&ledger.indexes).filter(|(_, r)| r.bulk_deletes > 0);
+        let mut indexes_vacuumed: Vec<_> =
+            vacuumed.map(|((index, _), _)| index.oid().to_u32()).collect();
+        indexes_vacuumed.sort_unstable();
+        let decision = ledger.decision.as_ref();
+        let mut report = Self {
+            relation: plan.heap.oid().to_u32(),
+            outcome: match ledger.stop {
+                None => Outcome::Done,
+                Some(Stop::Deadline) => Outcome::OutOfTime,
+                Some(Stop::Waiter(_)) => Outcome::Yielded,
+            },
+            strategy: decision.map(|decision| decision.strategy),
+            workers: ledger.workers,
+            pages_scanned: census.pages,
+            tuples_removed: census.removed,
+            elapsed_ms: (plan.started.elapsed().as_secs_f64() * 1e3).round() as u64,
+            next_block: Some(ledger.done_to).filter(|&block| block < plan.blocks.end),
+            pages: plan.pages,
+            pages_skipped_visible: plan.reads.skipped_visible,
+            pages_skipped_frozen: plan.reads.skipped_frozen,
+            tuples_frozen: census.frozen,
+            tuples_live: census.live,
+            tuples_recently_dead: census.recently_dead,
+            lp_dead_left: ledger.stubs_left(),
+            index_rounds: ledger.index_rounds,
+            indexes_vacuumed,
+            relfrozenxid_advanced,
+            usage: total.usage,
+            delay_ms: total.delay_ms.round() as u64,
+            reason: decision.map(|decision| decision.reason.clone()).unwrap_or_default(),
+            scanned_to: ledger.scanned_to,
+            ..Self::default()
+        };
+        for clause in remarks(plan, ledger, &details) {
+            report.remark(&clause);
+        }
+        report.details = Some(details);
+        report
+    }
+
+    /// Adds a clause to the reason, which stays one sentence.
+    pub fn remark(&mut self, clause: &str) {
+        self.reason = format!("{}; {clause}.", self.reason.trim_end_matches('.'));
+    }
+}
+
+fn remarks(plan: &Plan, ledger: &Ledger, details: &Details) -> impl Iterator<Item = String> {
+    let stop = ledger.stop.map(|stop| match stop {
+        Stop::Waiter(pid) => format!("it let go because process {pid} waited for a lock"),
+        Stop::Deadline if ledger.stopped_in_indexes && ledger.index_rounds == 0 => format!(
+            "one index pass, over {} pages, does not fit in the time budget",
+            plan.index_pages()
+        ),
+        Stop::Deadline => "the time budget ran out".into(),
+    });
+    let pin = ledger.pinned_block.map(|block| format!("block {block} is pinned, so not frozen"));
+    let had_started = ledger.decision.as_ref().is_some_and(|decision| decision.cleanup);
+    let failsafe =
+        (ledger.failsafe && had_started).then(|| "the failsafe ended the index work".into());
+    let held = (ledger.census.recently_dead > 0).then(|| {
+        let own = if plan.options.owns_transaction { "" } else {
+            ", and under SELECT a writer in any database counts, which CALL vacuum_ext.run avoids"
+        };
+        format!(
+            "{} deleted rows are kept for an older transaction, which vacuum_ext.blockers() names{own}",
+            ledger.census.recently_dead
+        )
+    });
+    let run_ms = plan.started.elapsed().as_secs_f64() * 1e3;
+    let slowest = details
+        .indexes
+        .first()
+        .filter(|index| index.elapsed_ms >= NOTICEABLE_MS.max(run_ms * DOMINANT_SHARE));
+    let slowest = slowest.map(|index| {
+        format!("index {} took {:.0}% of the time", index.name, index.elapsed_ms / run_ms * 100.0)
+    });
+    [stop, pin, failsafe, held, slowest].into_iter().flatten()
+}
+
+impl Details {
+    fn new(plan: &Plan, ledger: &Ledger) -> Self {
+        let ran =
+            STEP_NAMES.into_iter().zip(&ledger.steps).filter(|(_, s)| !s.participants.is_empty());
+        let steps = ran.map(|(name, step)| {
+            let mut total = Effort::default();
+            step.participants.iter().for_each(|effort| total.add(effort));
+            let participants = step.participants.clone();
+            (name, StepDetails { elapsed_ms: step.elapsed_ms, total, participants })
+        });
+        let mut indexes: Vec<_> = (plan.indexes.iter().zip(&ledger.indexes))
+            .map(|((index, size), result)| IndexDetails {
+                name: index.name().into(),
+                elapsed_ms: result.elapsed_ms,
+                pages: size.pages,
+                bulk_deletes: result.bulk_deletes,
+                tuples_removed: result.stats.map_or(0, |stats| stats.tuples_removed as u64),
+                pages_deleted: result.stats.map_or(0, |stats| stats.pages_newly_deleted),
+            })
+            .collect();
+        indexes.sort_by(|a, b| b.elapsed_ms.total_cmp(&a.elapsed_ms));
+        Self {
+            aggressive: plan.aggressive,
+            failsafe: ledger.failsafe,
+            dead_set_bytes: ledger.dead_set_bytes,
+            steps: steps.collect(),
+            indexes,
+        }
+    }
+}

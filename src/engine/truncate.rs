@@ -1,0 +1,124 @@
+//! Gives the empty pages at the end of a table back to the file system.
+
+use super::Options;
+use super::plan::Plan;
+use crate::model::Block;
+use crate::pg::buffer::{Pinned, Ring};
+use crate::pg::heap::{Exclusive, Heap, Size, Statistics};
+use crate::pg::progress::{Phase, Progress};
+use crate::pg::settings::Server;
+use crate::pg::throttle::{Awaiting, nap};
+use crate::pg::watch::Watch;
+use crate::pg::{Reader, check_for_interrupts, error, inject, map};
+use std::time::{Duration, Instant};
+
+/// As in core: the exclusive lock is worth it for this many pages, or this part of the table.
+const WORTHWHILE_PAGES: Block = 1000;
+const WORTHWHILE_FRACTION: Block = 16;
+/// The lock is tried and never queued for, since every reader would queue behind us.
+const LOCK_RETRY: Duration = Duration::from_millis(50);
+const LOCK_PATIENCE: Duration = Duration::from_secs(5);
+/// Under the lock, waiters are looked for after each batch, once this long has passed.
+const BATCH: Block = 32;
+const LEAST_HOLD: Duration = Duration::from_millis(20);
+
+/// A tail that looked empty. Everything is checked again under the exclusive lock, so the
+/// vacuum's own lock may be released in between.
+#[derive(Clone, Copy, Debug)]
+pub struct Truncation {
+    filenode: u32,
+    pages: Block,
+    /// The pages before this one are not worth looking at.
+    keep: Block,
+}
+
+impl Truncation {
+    pub(super) fn consider(plan: &Plan, keep: Block) -> Option<Self> {
+        let (heap, pages) = (plan.heap, plan.pages);
+        let worthwhile = WORTHWHILE_PAGES.min(pages / WORTHWHILE_FRACTION).max(1);
+        // The scan may have skipped the last page. Without a look at it, every run over a frozen
+        // table would take the exclusive lock.
+        let is_empty =
+            |block| !Pinned::read(heap, block, &Ring::new(0)).share().page().is_occupied();
+        (heap.may_truncate(plan.options.truncate)
+            && pages - keep >= worthwhile
+            && is_empty(pages - 1))
+        .then(|| Self { filenode: heap.filenode(), pages, keep })
+    }
+
+    /// Returns the number of pages removed. The caller holds the vacuum's lock.
+    pub fn perform(self, heap: &Heap, options: &Options) -> Block {
+        if heap.filenode() != self.filenode {
+            return 0;
+        }
+        let progress = Progress::start(heap);
+        progress.phase(Phase::Truncate);
+        let watch = Watch::start(options.deadline, options.yield_to_locks, heap, []);
+        let ring = Ring::new(options.ring_share_kb(&Server::now(), 1));
+        let mut pages = self.pages;
+        inject::point("truncate", 0);
+        while let Some(lock) = lock(heap, &watch, options.verbose) {
+            // A table that has grown has rows at its end.
+            if heap.pages() != pages {
+                break;
+            }
+            let (end, gave_way) = self.occupied_end(heap, pages, (&lock, &watch), &ring);
+            if end == pages {
+                break;
+            }
+            lock.truncate(end);
+            pages = end;
+            if !gave_way {
+                break;
+            }
+        }
+        if pages < self.pages {
+            let size = Size { pages, ..heap.recorded_size() };
+            Statistics { size, map: map::count(heap, 0..pages), has_index: None, horizon: None }
+                .write(heap);
+        }
+        self.pages - pages
+    }
+
+    /// Walks back from `end`. Also says whether it stopped early to let somebody in.
+    fn occupied_end(
+        self,
+        heap: &Heap,
+        mut end: Block,
+        (lock, watch): (&Exclusive, &Watch),
+        ring: &Ring,
+    ) -> (Block, bool) {
+        let started = Instant::now();
+        while end > self.keep {
+            check_for_interrupts();
+            if watch.stop().is_some() || (started.elapsed() >= LEAST_HOLD && lock.has_waiters()) {
+                return (end, true);
+            }
+            // Each batch is read forwards, which is what storage is good at.
+            let batch: Vec<Block> = (end.saturating_sub(BATCH).max(self.keep)..end).collect();
+            let occupied = Reader::new(heap, ring, &batch).filter_map(|mut pin| {
+                let block = pin.block();
+                pin.share().page().is_occupied().then_some(block)
+            });
+            match occupied.last() {
+                Some(block) => return (block + 1, false),
+                None => end = batch[0],
+            }
+        }
+        (end, false)
+    }
+}
+
+fn lock<'h>(heap: &'h Heap, watch: &Watch, verbose: bool) -> Option<Exclusive<'h>> {
+    let started = Instant::now();
+    while watch.stop().is_none() && started.elapsed() < LOCK_PATIENCE {
+        if let Some(lock) = heap.try_exclusive() {
+            return Some(lock);
+        }
+        nap(LOCK_RETRY, Awaiting::TruncationLock);
+    }
+    if verbose {
+        error::info(format!("vacuum_ext: {} is in use, so it is not truncated", heap.name()));
+    }
+    None
+}

@@ -1,0 +1,192 @@
+//! Chooses how much index work is worth doing. Pure, so that `explain` and a run agree.
+
+use super::offsets::MAX_HEAP_ITEMS;
+use super::page::{HEADER_SIZE, ITEM_SIZE, PAGE_SIZE};
+use serde::{Deserialize, Serialize};
+
+/// Core's bypass: stubs on fewer than this share of the pages are not worth an index pass,
+const BYPASS_PAGE_SHARE: f64 = 0.02;
+/// unless they would fill 32 MB at 6 bytes each.
+const BYPASS_STUBS: u64 = 32 * 1024 * 1024 / 6;
+/// Reap waits only while the fullest page is within this share of its capacity.
+const CAPACITY_SHARE: f64 = 0.75;
+/// Once fewer than this share of the stubs are new, rereading the old ones costs more than
+/// waiting saves. Under steady churn this also bounds the runs between two Reaps.
+const FRESH_SHARE: f64 = 0.125;
+/// Nothing but a bulk delete removes a deleted row's entries, so tolerate only this share.
+const DELETED_SHARE: f64 = 0.1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Strategy {
+    /// Every index, then Reap.
+    Complete,
+    /// Only the indexes under pressure. The stubs stay.
+    Selective,
+    HeapOnly,
+}
+
+/// The table's `vacuum_index_cleanup`, or `VACUUM`'s option of that name.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum IndexCleanup {
+    #[default]
+    Auto,
+    On,
+    Off,
+}
+
+/// What the last run left, for the next one to compare with.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Memory {
+    pub stubs_left: u64,
+    /// The table's live rows, and its statistics' count of deletes, when the stubs were last reaped.
+    pub live_rows: u64,
+    pub deletes: u64,
+    pub indexes: Vec<IndexMemory>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct IndexMemory {
+    /// The index's file, so that a rebuilt index is a new one.
+    pub filenode: u32,
+    /// Its size after its last bulk delete.
+    pub pages: u32,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Facts<'a> {
+    pub requested: Option<Strategy>,
+    pub index_cleanup: IndexCleanup,
+    pub failsafe: bool,
+    /// The dead set is full, or the run covers only part of the table.
+    pub partial: bool,
+    pub pages: u32,
+    pub stubs: u64,
+    pub stub_pages: u64,
+    /// Pages on which nothing but stubs is left.
+    pub hollow_pages: u64,
+    pub fullest_page: u32,
+    pub capacity: u32,
+    pub live_rows: u64,
+    pub deletes: u64,
+    pub indexes: &'a [IndexMemory],
+    pub memory: Option<&'a Memory>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Decision {
+    pub strategy: Strategy,
+    /// For each of `Facts::indexes`, whether to bulk-delete.
+    pub indexes: Vec<bool>,
+    /// Whether the access methods' cleanup runs.
+    pub cleanup: bool,
+    pub reason: String,
+}
+
+/// How many stubs a page can carry before it holds fewer rows: half of the fillfactor's reserve
+/// (updates need the other half), plus the space too small for another row.
+pub fn lp_dead_capacity(row_bytes: u32, fillfactor: u32) -> u32 {
+    let usable = (PAGE_SIZE - HEADER_SIZE) as u32;
+    let reserve = PAGE_SIZE as u32 * (100 - fillfactor.clamp(10, 100)) / 100;
+    let slot = row_bytes.clamp(24, usable).next_multiple_of(8) + ITEM_SIZE as u32;
+    let rows = ((usable - reserve) / slot).max(1);
+    let spare = usable.saturating_sub(rows * slot + reserve / 2);
+    (spare / ITEM_SIZE as u32).min((MAX_HEAP_ITEMS as u32).saturating_sub(rows))
+}
+
+/// Whether the run will leave its indexes alone, whatever the scan finds.
+pub fn skips_indexes(requested: Option<Strategy>, index_cleanup: IndexCleanup) -> bool {
+    requested.map_or(index_cleanup == IndexCleanup::Off, |asked| asked == Strategy::HeapOnly)
+}
+
+pub fn choose(facts: &Facts) -> Decision {
+    let Facts { stubs, stub_pages, pages, .. } = *facts;
+    let found = format!("{stubs} stubs on {stub_pages} of {pages} pages");
+    let none = |cleanup: bool, reason: String| Decision {
+        strategy: Strategy::HeapOnly,
+        indexes: vec![false; facts.indexes.len()],
+        cleanup,
+        reason,
+    };
+    let all = |reason: String| Decision {
+        strategy: Strategy::Complete,
+        indexes: vec![true; facts.indexes.len()],
+        cleanup: true,
+        reason,
+    };
+    if facts.failsafe {
+        return none(false, format!("Wraparound is near, so the failsafe leaves {found}."));
+    }
+    match (facts.requested, facts.index_cleanup) {
+        (Some(Strategy::Complete), _) => return all(format!("Complete was asked for: {found}.")),
+        (Some(Strategy::HeapOnly), _) => {
+            return none(false, format!("Heap only was asked for, which leaves {found}."));
+        }
+        (None, IndexCleanup::Off) => {
+            return none(false, format!("Index cleanup is off, which leaves {found}."));
+        }
+        (None, IndexCleanup::On) => return all(format!("Index cleanup is on: {found}.")),
+        _ => {}
+    }
+    if facts.indexes.is_empty() {
+        return all("The table has no index, so line pointers are freed at once.".into());
+    }
+    if stubs == 0 {
+        return all(format!("There are {found}, so the indexes need only their cleanup."));
+    }
+    let grown: Vec<bool> = facts.indexes.iter().map(|now| has_grown(now, facts.memory)).collect();
+    let (growing, total) = (grown.iter().filter(|&&grown| grown).count(), grown.len());
+    if facts.requested.is_none() {
+        let few = (stub_pages as f64) < f64::from(pages) * BYPASS_PAGE_SHARE;
+        if few && stubs < BYPASS_STUBS && !facts.partial {
+            return none(true, format!("{found} are under 2%: too few to pay for an index pass."));
+        }
+        if let Some(why) = why_reap(facts) {
+            return all(format!("There are {found}, and {why}."));
+        }
+        if growing == total {
+            return all(format!("There are {found}, and every index of {total} has grown."));
+        }
+    }
+    let reason = format!(
+        "The fullest page has {} stubs and room for {}, so {found} stay; \
+         {growing} of {total} indexes grew.",
+        facts.fullest_page, facts.capacity
+    );
+    if growing == 0 && facts.requested.is_none() {
+        return none(true, reason);
+    }
+    Decision { strategy: Strategy::Selective, indexes: grown, cleanup: true, reason }
+}
+
+/// An index that we know nothing of counts as grown.
+fn has_grown(now: &IndexMemory, memory: Option<&Memory>) -> bool {
+    let known = memory.map_or(&[][..], |memory| &memory.indexes);
+    let then = known.iter().find(|then| then.filenode == now.filenode);
+    then.is_none_or(|then| now.pages > then.pages)
+}
+
+/// Why the stubs cannot wait, if they cannot.
+fn why_reap(facts: &Facts) -> Option<String> {
+    let Facts { stubs, fullest_page, capacity, hollow_pages, .. } = *facts;
+    if facts.partial {
+        return Some("they are only part of the table's".into());
+    }
+    if f64::from(fullest_page) > f64::from(capacity) * CAPACITY_SHARE {
+        return Some(format!("the fullest page has {fullest_page} against room for {capacity}"));
+    }
+    if hollow_pages as f64 > facts.stub_pages as f64 * DELETED_SHARE {
+        return Some(format!("{hollow_pages} pages hold nothing else"));
+    }
+    let Some(memory) = facts.memory else {
+        return Some("there is no earlier run to compare with".into());
+    };
+    let deleted = (facts.deletes.saturating_sub(memory.deletes))
+        .max(memory.live_rows.saturating_sub(facts.live_rows));
+    if deleted as f64 > stubs as f64 * DELETED_SHARE {
+        return Some(format!("{deleted} deleted rows still have index entries"));
+    }
+    let fresh = stubs.saturating_sub(memory.stubs_left);
+    ((fresh as f64) < stubs as f64 * FRESH_SHARE)
+        .then(|| format!("only {fresh} are new since the last run, so waiting no longer pays"))
+}

@@ -1,0 +1,179 @@
+//! The server's B-tree routines that a scan by block ranges is made of.
+
+use super::buffer::{Cleanup, Locked, Pinned};
+use super::ffi::{self, guarded};
+use super::heap::Heap;
+use super::index::{Index, Pass, Stats};
+use super::{compat, transaction};
+use crate::model::Block;
+use crate::model::btree_page::{BtreePage, CYCLE_AT, Deletions, Kind, SPECIAL_SIZE};
+use crate::model::page::PAGE_SIZE;
+use pgrx::pg_sys::{self, Datum};
+use std::mem::offset_of;
+
+#[derive(Clone, Copy)]
+pub struct Btree<'a> {
+    pub heap: &'a Heap,
+    pub index: &'a Index,
+}
+
+impl<'a> Btree<'a> {
+    pub fn new(heap: &'a Heap, index: &'a Index) -> Self {
+        assert!(index.is_btree());
+        Self { heap, index }
+    }
+
+    /// Under the extension lock, so that a page being added is either absent or locked.
+    /// Otherwise it could be taken for an abandoned zero page, and offered for reuse.
+    pub fn length(self) -> Block {
+        let (index, mode) = (self.index.raw(), pg_sys::ExclusiveLock as pg_sys::LOCKMODE);
+        // SAFETY: the index is open, and no other lock is taken meanwhile.
+        unsafe {
+            pg_sys::LockRelationForExtension(index, mode);
+            let pages = self.index.pages();
+            pg_sys::UnlockRelationForExtension(index, mode);
+            pages
+        }
+    }
+
+    /// Raises an error if the page is neither zero nor a B-tree page.
+    pub fn view<'p, Mode>(self, page: &'p Locked<Mode>) -> BtreePage<'p> {
+        if !page.page().is_new() {
+            // SAFETY: only reads the locked page.
+            unsafe { guarded(|| ffi::_bt_checkpage(self.index.raw(), page.buffer())) };
+        }
+        BtreePage(page.page())
+    }
+
+    /// Whether no scan can still be on its way to a page that was deleted at `safe_xid`.
+    pub fn is_reusable(self, safe_xid: Option<u64>) -> bool {
+        // SAFETY: compares with this process's horizons.
+        safe_xid.is_none_or(|value| unsafe {
+            let heap = compat::horizon_of_index(self.heap);
+            pg_sys::GlobalVisCheckRemovableFullXid(heap, pg_sys::FullTransactionId { value })
+        })
+    }
+
+    pub fn offer_for_reuse(self, block: Block) {
+        // SAFETY: the index is open.
+        unsafe { pg_sys::RecordFreeIndexPage(self.index.raw(), block) }
+    }
+
+    /// Deletes what was found on this leaf under this lock. That clears its split stamp too.
+    /// `scratch` is for the posting lists' descriptions.
+    pub fn delete(self, leaf: &mut Locked<Cleanup>, found: &Deletions, scratch: &mut Scratch) {
+        const HEADER: usize = offset_of!(ffi::BTVacuumPostingData, deletetids);
+        let words = |count: usize| (HEADER + count * 2).div_ceil(8).max(2);
+        scratch.words.resize(found.thinned.iter().map(|list| words(list.count)).sum(), 0);
+        scratch.lists.clear();
+        let mut free = scratch.words.as_mut_ptr();
+        // SAFETY: `words` has room for each description. The offsets were found under the
+        // cleanup lock that we hold, and the server only reads their array.
+        unsafe {
+            for thinned in &found.thinned {
+                let item = leaf.page().item(thinned.offset).expect("it was found on this page");
+                let positions = &found.positions[thinned.start..][..thinned.count];
+                let list = free.cast::<ffi::BTVacuumPostingData>();
+                (*list).itup = leaf.raw_page().add(item.position()).cast();
+                (*list).updatedoffset = thinned.offset;
+                (*list).ndeletedtids = positions.len() as u16;
+                let tids = free.byte_add(HEADER).cast::<u16>();
+                tids.copy_from_nonoverlapping(positions.as_ptr(), positions.len());
+                scratch.lists.push(list);
+                free = free.add(words(thinned.count));
+            }
+            let (whole, lists) = (&found.whole, &mut scratch.lists);
+            let (whole, whole_count) = (whole.as_ptr().cast_mut(), whole.len() as i32);
+            let (lists, list_count) = (lists.as_mut_ptr(), lists.len() as i32);
+            let (index, buffer) = (self.index.raw(), leaf.buffer());
+            guarded(|| {
+                ffi::_bt_delitems_vacuum(index, buffer, whole, whole_count, lists, list_count)
+            });
+        }
+    }
+
+    /// The stamp is a hint: it means something only while this cycle lasts.
+    pub fn clear_split_stamp(self, leaf: &mut Locked<Cleanup>) {
+        leaf.bytes_mut()[PAGE_SIZE - SPECIAL_SIZE + CYCLE_AT..].fill(0);
+        leaf.dirty_for_hints();
+    }
+
+    /// Takes empty leaves out of the tree, and adds them to `stats`. Only one process at a time
+    /// may do so. `candidates` hands each leaf to the function that it is given.
+    pub fn delete_pages(
+        self,
+        pass: Pass,
+        stats: &mut Stats,
+        candidates: impl FnOnce(&mut dyn FnMut(Pinned)),
+    ) {
+        let (index, mut info, mut own) =
+            (self.index.raw(), self.index.info(pass), Stats::default());
+        // SAFETY: all zeroes is the state's empty value.
+        let mut state: ffi::BTVacState = unsafe { std::mem::zeroed() };
+        (state.info, state.stats) = (&raw mut info, &raw mut own);
+        let state = &raw mut state;
+        // SAFETY: `state` and what it points to outlive these calls.
+        unsafe { guarded(|| ffi::_bt_pendingfsm_init(index, state, false)) };
+        candidates(&mut |mut pin| {
+            let leaf = pin.exclusive();
+            let view = self.view(&leaf);
+            // An insert may have refilled it, or it went together with its left sibling.
+            if view.kind() == Kind::HalfDead || (view.kind() == Kind::Leaf && view.is_empty()) {
+                let buffer = leaf.buffer();
+                std::mem::forget(leaf);
+                std::mem::forget(pin);
+                // SAFETY: the routine takes over the lock and the pin. What it leaks is scratch.
+                transaction::in_scratch_memory(|| unsafe {
+                    guarded(|| ffi::_bt_pagedel(index, buffer, state));
+                });
+            }
+        });
+        // SAFETY: as above.
+        unsafe { guarded(|| ffi::_bt_pendingfsm_finalize(index, state)) };
+        // The server's own count of deleted pages assumes that its scan is still to meet some.
+        stats.pages_newly_deleted += own.pages_newly_deleted;
+        stats.pages_deleted += own.pages_newly_deleted;
+        stats.pages_free += own.pages_free;
+        if stats.pages_free > 0 {
+            // SAFETY: the index is open.
+            unsafe { pg_sys::IndexFreeSpaceMapVacuum(index) };
+        }
+    }
+
+    /// From now until the cycle is dropped, every page split stamps its halves with `id`.
+    pub fn start_cycle(self) -> Cycle<'a> {
+        // The slot is in shared memory. If it leaked, nobody could vacuum this index again.
+        // SAFETY: `Cycle` withdraws the callback, and the index stays open until then.
+        unsafe { pg_sys::before_shmem_exit(Some(ffi::_bt_end_vacuum_callback), self.datum()) };
+        let mut cycle = Cycle { tree: self, id: 0 };
+        // SAFETY: the index is open, and the table's lock keeps other vacuums away.
+        cycle.id = unsafe { guarded(|| ffi::_bt_start_vacuum(self.index.raw())) };
+        cycle
+    }
+
+    fn datum(self) -> Datum {
+        Datum::from(self.index.raw())
+    }
+}
+
+#[derive(Default)]
+pub struct Scratch {
+    words: Vec<u64>,
+    lists: Vec<ffi::BTVacuumPosting>,
+}
+
+pub struct Cycle<'a> {
+    tree: Btree<'a>,
+    pub id: u16,
+}
+
+impl Drop for Cycle<'_> {
+    fn drop(&mut self) {
+        // SAFETY: no abort frees the slot, so this runs after an error too. It takes and
+        // releases one lock of its own, which leaves the server's counters as they were.
+        unsafe {
+            ffi::_bt_end_vacuum(self.tree.index.raw());
+            pg_sys::cancel_before_shmem_exit(Some(ffi::_bt_end_vacuum_callback), self.tree.datum());
+        }
+    }
+}

@@ -1,0 +1,187 @@
+//! SQL functions: arguments and result columns, both matched by name.
+//!
+//! Matching by name lets the SQL interface grow, and lets a new library serve a database whose
+//! extension has not been updated yet.
+
+use super::error::{self, Code, Error};
+use super::{Oid, text};
+use pgrx::pg_sys::{self, Datum, FunctionCallInfo};
+use serde::Serialize;
+use serde_json::Value;
+use std::ptr::null_mut;
+use std::time::Duration;
+
+/// Exports `$body: fn(&Call)` as the C function `$symbol`.
+#[macro_export]
+macro_rules! sql_function {
+    ($symbol:literal, $body:path) => {
+        #[allow(unsafe_code)]
+        const _: () = {
+            use pgrx::pg_sys::{Datum, FunctionCallInfo, Pg_finfo_record};
+
+            #[unsafe(export_name = concat!("pg_finfo_", $symbol))]
+            extern "C" fn info() -> &'static Pg_finfo_record {
+                &Pg_finfo_record { api_version: 1 }
+            }
+
+            #[unsafe(export_name = $symbol)]
+            unsafe extern "C-unwind" fn call(info: FunctionCallInfo) -> Datum {
+                // SAFETY: the function manager calls this, and the frame owns nothing.
+                unsafe { $crate::pg::call::Call::dispatch(info, $body) }
+            }
+        };
+    };
+}
+
+pub struct Call {
+    info: FunctionCallInfo,
+    arguments: Vec<(String, Oid)>,
+}
+
+impl Call {
+    /// # Safety
+    /// For `sql_function!` only.
+    pub unsafe fn dispatch(info: FunctionCallInfo, body: fn(&Call)) -> Datum {
+        // SAFETY: the caller's frame owns nothing, and `info` describes a call by OID.
+        unsafe {
+            error::entry(|| body(&Call { info, arguments: arguments((*(*info).flinfo).fn_oid) }));
+        }
+        Datum::from(0)
+    }
+
+    /// `None` if the argument is NULL, or if this function has none of that name.
+    pub(super) fn datum(&self, name: &str, expected: Oid) -> Option<Datum> {
+        let position = self.arguments.iter().position(|(known, _)| known == name)?;
+        assert_eq!(self.arguments[position].1, expected, "the type of argument {name}");
+        // SAFETY: the call's array has `nargs` entries.
+        let argument = unsafe { (*self.info).args.as_slice((*self.info).nargs as usize) }[position];
+        (!argument.isnull).then_some(argument.value)
+    }
+
+    pub fn bool(&self, name: &str) -> Option<bool> {
+        self.datum(name, pg_sys::BOOLOID).map(|datum| datum.value() != 0)
+    }
+
+    pub fn int(&self, name: &str) -> Option<i32> {
+        self.datum(name, pg_sys::INT4OID).map(|datum| datum.value() as i32)
+    }
+
+    pub fn bigint(&self, name: &str) -> Option<i64> {
+        self.datum(name, pg_sys::INT8OID).map(|datum| datum.value() as i64)
+    }
+
+    pub fn float(&self, name: &str) -> Option<f64> {
+        self.datum(name, pg_sys::FLOAT8OID).map(|datum| f64::from_bits(datum.value() as u64))
+    }
+
+    pub fn text(&self, name: &str) -> Option<String> {
+        let datum = self.datum(name, pg_sys::TEXTOID)?;
+        // SAFETY: the datum is text; the function detoasts it.
+        Some(unsafe { text::from_server(pg_sys::text_to_cstring(datum.cast_mut_ptr())) })
+    }
+
+    /// A negative interval comes back as zero. A month is 30 days, as in comparisons.
+    pub fn interval(&self, name: &str) -> Option<Duration> {
+        let datum = self.datum(name, pg_sys::INTERVALOID)?;
+        // SAFETY: an interval is passed by reference.
+        let interval = unsafe { *datum.cast_mut_ptr::<pg_sys::Interval>() };
+        let days = f64::from(interval.month) * 30.0 + f64::from(interval.day);
+        Some(Duration::from_secs_f64((days * 86_400.0 + interval.time as f64 / 1e6).max(0.0)))
+    }
+
+    /// The argument `rel`, which every function that has it requires.
+    pub fn relation(&self) -> Oid {
+        let Some(datum) = self.datum("rel", pg_sys::REGCLASSOID) else {
+            let hint = "Name a table, as in 'public.orders'.";
+            Error::new(Code::ERRCODE_NULL_VALUE_NOT_ALLOWED, "the table is NULL", hint).raise()
+        };
+        Oid::from(datum.value() as u32)
+    }
+
+    /// Whether this is a `CALL` from a place where a procedure may commit.
+    pub fn may_commit(&self) -> bool {
+        // SAFETY: the context is null or a node, and its tag is checked before the cast.
+        unsafe {
+            let context = (*self.info).context;
+            !context.is_null()
+                && (*context).type_ == pg_sys::NodeTag::T_CallContext
+                && !(*context.cast::<pg_sys::CallContext>()).atomic
+        }
+    }
+
+    /// Starts the result of a function that returns a set of rows. Call it once.
+    pub fn rows(&self) -> Rows {
+        // SAFETY: the server checks that a set is allowed here, and then fills in `result`.
+        unsafe {
+            pg_sys::InitMaterializedSRF(self.info, 0);
+            let result = &*(*self.info).resultinfo.cast::<pg_sys::ReturnSetInfo>();
+            let columns = (pgrx::PgTupleDesc::from_pg_unchecked(result.setDesc).iter())
+                .map(|column| (column.name().to_owned(), column.atttypid))
+                .collect();
+            Rows { store: result.setResult, shape: result.setDesc, columns }
+        }
+    }
+}
+
+fn arguments(function: Oid) -> Vec<(String, Oid)> {
+    // SAFETY: the running function's catalog row is pinned while its arrays are copied out.
+    unsafe {
+        let cache = pg_sys::SysCacheIdentifier::PROCOID as i32;
+        let row = pg_sys::SearchSysCache1(cache, function.into());
+        assert!(!row.is_null(), "the function was dropped");
+        let (mut types, mut names, mut modes) = (null_mut(), null_mut(), null_mut());
+        let count = pg_sys::get_func_arg_info(row, &mut types, &mut names, &mut modes);
+        pg_sys::ReleaseSysCache(row);
+        (0..if names.is_null() { 0 } else { count as usize })
+            .map(|at| (text::from_server(*names.add(at)), *types.add(at)))
+            .collect()
+    }
+}
+
+/// A function's result. Beyond `work_mem` it spills to disk.
+pub struct Rows {
+    store: *mut pg_sys::Tuplestorestate,
+    shape: pg_sys::TupleDesc,
+    columns: Vec<(String, Oid)>,
+}
+
+impl Rows {
+    /// Fills each column from the field of its name. An OID stands for a `regclass`.
+    pub fn push(&mut self, row: &impl Serialize) {
+        let row = serde_json::to_value(row).expect("rows are plain data");
+        super::transaction::in_scratch_memory(|| {
+            let (mut datums, mut nulls): (Vec<Datum>, Vec<bool>) = (self.columns.iter())
+                .map(|(name, column_type)| match &row[name] {
+                    Value::Null => (Datum::from(0), true),
+                    value => (to_datum(value, *column_type), false),
+                })
+                .unzip();
+            // SAFETY: there is one datum of the right type for each column; the store copies them.
+            unsafe {
+                let (datums, nulls) = (datums.as_mut_ptr(), nulls.as_mut_ptr());
+                pg_sys::tuplestore_putvalues(self.store, self.shape, datums, nulls);
+            }
+        });
+    }
+}
+
+/// Goes through the type's input function, except for the commonest case.
+pub(super) fn to_datum(value: &Value, target: Oid) -> Datum {
+    let literal = match (value, value.as_i64()) {
+        (_, Some(number)) if target == pg_sys::INT8OID => return Datum::from(number),
+        _ if target == pg_sys::JSONBOID => value.to_string(),
+        (Value::String(text), _) => text.clone(),
+        // JSON quotes and escapes its strings as an array literal does.
+        (Value::Array(items), _) => {
+            format!("{{{}}}", items.iter().map(Value::to_string).collect::<Vec<_>>().join(","))
+        }
+        _ => value.to_string(),
+    };
+    let literal = text::to_server(&literal);
+    let (mut input, mut parameter) = (pg_sys::InvalidOid, pg_sys::InvalidOid);
+    // SAFETY: an input function checks its C string, and returns a datum of its own type.
+    unsafe {
+        pg_sys::getTypeInputInfo(target, &mut input, &mut parameter);
+        pg_sys::OidInputFunctionCall(input, literal.as_ptr().cast_mut(), parameter, -1)
+    }
+}

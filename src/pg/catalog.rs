@@ -1,0 +1,132 @@
+//! What `pg_class` says about a relation that is not open.
+
+use super::error::{Code, Error};
+use super::{Oid, ffi, text};
+use pgrx::pg_sys;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// A table, materialized view or TOAST table stored by the heap access method.
+    Heap,
+    /// One of those, stored by another access method.
+    OtherStorage,
+    Partitioned,
+    /// Nothing to vacuum. Holds what to call it.
+    Other(&'static str),
+}
+
+#[derive(Clone, Debug)]
+pub struct Class {
+    pub oid: Oid,
+    /// With its schema, and quoted as SQL needs it.
+    pub name: String,
+    pub kind: Kind,
+    pub is_shared: bool,
+    pub is_others_temp: bool,
+    pub toast: Option<Oid>,
+    pub partition_of: Option<Oid>,
+}
+
+impl Class {
+    /// `None` if there is no such relation. Without a lock the answer can be stale at once.
+    pub fn find(oid: Oid) -> Option<Class> {
+        // SAFETY: the cache row is pinned while its fixed part is copied.
+        let form = unsafe {
+            let row = pg_sys::SearchSysCache1(pg_sys::SysCacheIdentifier::RELOID as _, oid.into());
+            let data = row.as_ref()?.t_data;
+            let start = data.cast::<u8>().add(usize::from((*data).t_hoff));
+            let form = start.cast::<pg_sys::FormData_pg_class>().read();
+            pg_sys::ReleaseSysCache(row);
+            form
+        };
+        // SAFETY: plain catalog lookups; both names are C strings, and a missing schema is null.
+        unsafe {
+            let schema = pg_sys::get_namespace_name(form.relnamespace).as_ref()?;
+            let name = pg_sys::quote_qualified_identifier(schema, form.relname.data.as_ptr());
+            Some(Class {
+                oid,
+                name: text::from_server(name),
+                kind: kind(&form),
+                is_shared: form.relisshared,
+                is_others_temp: pg_sys::isOtherTempNamespace(form.relnamespace),
+                partition_of: form.relispartition.then(|| partition_parent(oid)).flatten(),
+                toast: Some(form.reltoastrelid).filter(|&toast| toast != pg_sys::InvalidOid),
+            })
+        }
+    }
+
+    pub fn require(oid: Oid) -> Class {
+        Self::find(oid).unwrap_or_else(|| dropped(oid).raise())
+    }
+
+    /// Why this relation's pages are not ours to read, if they are not.
+    pub fn check_is_heap(&self) -> Result<(), Error> {
+        let name = &self.name;
+        let wrong_type = |what: &str, hint| {
+            Error::new(Code::ERRCODE_WRONG_OBJECT_TYPE, format!("{name} is {what}"), hint)
+        };
+        let unsupported = |why: &str, hint| {
+            Error::new(Code::ERRCODE_FEATURE_NOT_SUPPORTED, format!("{name} {why}"), hint)
+        };
+        Err(match self.kind {
+            Kind::Other(what) => wrong_type(what, "Name a table or a materialized view."),
+            _ if self.is_others_temp => unsupported(
+                "is a temporary table of another connection",
+                "Only the connection that created it can read it.",
+            ),
+            Kind::Heap => return Ok(()),
+            Kind::Partitioned => wrong_type("a partitioned table", "Name one of its partitions."),
+            Kind::OtherStorage => unsupported(
+                "is not stored as a heap",
+                "Use VACUUM, which leaves the work to the table's access method.",
+            ),
+        })
+    }
+
+    /// This table and all that inherit from it or are its partitions, parents first.
+    pub fn family(&self) -> Vec<Oid> {
+        // SAFETY: returns a list of OIDs that is never empty. Each is checked again under a lock.
+        unsafe {
+            let (lock, no_counts) = (pg_sys::NoLock as i32, std::ptr::null_mut());
+            let list = ffi::guarded(|| ffi::find_all_inheritors(self.oid, lock, no_counts));
+            (0..(*list).length as usize).map(|at| (*(*list).elements.add(at)).oid_value).collect()
+        }
+    }
+}
+
+/// The server's `get_partition_parent` fails if the partition has just been dropped or detached.
+fn partition_parent(oid: Oid) -> Option<Oid> {
+    // SAFETY: returns a list of OIDs, nearest first, or null for none.
+    unsafe {
+        let ancestors = ffi::guarded(|| ffi::get_partition_ancestors(oid));
+        ancestors.as_ref().map(|list| (*list.elements).oid_value)
+    }
+}
+
+pub fn dropped(oid: Oid) -> Error {
+    let message = format!("the relation with OID {} does not exist", oid.to_u32());
+    Error::new(Code::ERRCODE_UNDEFINED_TABLE, message, "It may have been dropped. Check its name.")
+}
+
+fn kind(form: &pg_sys::FormData_pg_class) -> Kind {
+    match form.relkind as u8 {
+        pg_sys::RELKIND_RELATION | pg_sys::RELKIND_MATVIEW | pg_sys::RELKIND_TOASTVALUE => {
+            if is_heap_method(form.relam) {
+                Kind::Heap
+            } else {
+                Kind::OtherStorage
+            }
+        }
+        pg_sys::RELKIND_PARTITIONED_TABLE => Kind::Partitioned,
+        pg_sys::RELKIND_INDEX | pg_sys::RELKIND_PARTITIONED_INDEX => Kind::Other("an index"),
+        pg_sys::RELKIND_VIEW => Kind::Other("a view"),
+        pg_sys::RELKIND_SEQUENCE => Kind::Other("a sequence"),
+        pg_sys::RELKIND_FOREIGN_TABLE => Kind::Other("a foreign table"),
+        _ => Kind::Other("not a table"),
+    }
+}
+
+/// Another name for the heap's handler might be a heap too, but nothing promises it.
+fn is_heap_method(method: Oid) -> bool {
+    method == pg_sys::HEAP_TABLE_AM_OID
+}

@@ -1,0 +1,79 @@
+//! Privileges, and the fields of an open relation.
+
+use crate::pg::catalog::Class;
+use crate::pg::heap::Heap;
+use pgrx::pg_sys::{self, Oid, RelationData};
+
+/// Whether the current role may `VACUUM` the relation.
+pub fn may_vacuum(class: &Class) -> bool {
+    // SAFETY: catalog lookups by value.
+    unsafe {
+        let (role, database) = (pg_sys::GetUserId(), pg_sys::MyDatabaseId);
+        #[cfg(feature = "pg15")]
+        let owns_database = pg_sys::pg_database_ownercheck(database, role);
+        #[cfg(not(feature = "pg15"))]
+        let owns_database = pg_sys::object_ownercheck(pg_sys::DatabaseRelationId, database, role);
+        if owns_database && !class.is_shared {
+            return true;
+        }
+        #[cfg(feature = "pg15")]
+        return pg_sys::pg_class_ownercheck(class.oid, role);
+        #[cfg(feature = "pg16")]
+        return pg_sys::object_ownercheck(pg_sys::RelationRelationId, class.oid, role);
+        #[cfg(any(feature = "pg17", feature = "pg18"))]
+        return pg_sys::pg_class_aclcheck(class.oid, role, pg_sys::ACL_MAINTAIN.into())
+            == pg_sys::AclResult::ACLCHECK_OK;
+    }
+}
+
+pub const HOW_TO_GET_THE_RIGHT: &str = if cfg!(any(feature = "pg15", feature = "pg16")) {
+    "Run it as the owner of the table or of the database."
+} else {
+    "Run it as the owner of the table or of the database, or GRANT MAINTAIN on the table."
+};
+
+pub fn filenode(relation: &RelationData) -> Oid {
+    #[cfg(feature = "pg15")]
+    return relation.rd_node.relNode;
+    #[cfg(not(feature = "pg15"))]
+    return relation.rd_locator.relNumber;
+}
+
+pub fn has_new_storage(relation: &RelationData) -> bool {
+    #[cfg(feature = "pg15")]
+    return relation.rd_firstRelfilenodeSubid != 0;
+    #[cfg(not(feature = "pg15"))]
+    return relation.rd_firstRelfilelocatorSubid != 0;
+}
+
+pub fn may_truncate(asked: Option<bool>, options: Option<pg_sys::StdRdOptions>) -> bool {
+    // "Snapshot too old" is detected on the pages themselves, so they must stay.
+    #[cfg(any(feature = "pg15", feature = "pg16"))]
+    // SAFETY: reads a setting.
+    if unsafe { pg_sys::old_snapshot_threshold } >= 0 {
+        return false;
+    }
+    #[cfg(not(feature = "pg18"))]
+    let default = true;
+    #[cfg(feature = "pg18")]
+    // SAFETY: reads a setting.
+    let (default, options) =
+        (unsafe { pg_sys::vacuum_truncate }, options.filter(|set| set.vacuum_truncate_set));
+    asked.or(options.map(|options| options.vacuum_truncate)).unwrap_or(default)
+}
+
+/// The heap whose horizon decides when a deleted index page can be reused. 15 uses the cluster's.
+pub fn horizon_of_index(heap: &Heap) -> pg_sys::Relation {
+    if cfg!(feature = "pg15") { std::ptr::null_mut() } else { heap.raw() }
+}
+
+pub fn index_vacuum_info(heap: &Heap) -> pg_sys::IndexVacuumInfo {
+    pg_sys::IndexVacuumInfo {
+        #[cfg(not(feature = "pg15"))]
+        heaprel: heap.raw(),
+        estimated_count: true,
+        num_heap_tuples: heap.recorded_size().rows,
+        message_level: pg_sys::DEBUG2 as i32,
+        ..Default::default()
+    }
+}

@@ -1,0 +1,101 @@
+//! The cutoffs of a run, and the questions that are asked against them.
+
+use crate::model::xid::{Cutoffs, Horizon, Mxid, Xid};
+use crate::pg::heap::Heap;
+use pgrx::pg_sys::{self, TransactionId};
+
+/// From 16 on, a page that is frozen at all loses every ID that it can.
+pub const FREEZES_WHOLE_PAGES: bool = !cfg!(feature = "pg15");
+
+pub(super) fn raw(horizon: Horizon) -> (TransactionId, TransactionId) {
+    (horizon.xid.0.into(), horizon.mxid.0.into())
+}
+
+fn horizon(xid: TransactionId, mxid: TransactionId) -> Horizon {
+    Horizon { xid: Xid(xid.into()), mxid: Mxid(mxid.into()) }
+}
+
+#[cfg(not(feature = "pg15"))]
+pub(super) fn raw_cutoffs(cutoffs: &Cutoffs) -> pg_sys::VacuumCutoffs {
+    let mut all = pg_sys::VacuumCutoffs::default();
+    (all.relfrozenxid, all.relminmxid) = raw(cutoffs.table);
+    (all.OldestXmin, all.OldestMxact) = raw(cutoffs.oldest);
+    (all.FreezeLimit, all.MultiXactCutoff) = raw(cutoffs.freeze);
+    all
+}
+
+/// `age` stands for all four freeze ages: -1 is the settings', 0 is `FREEZE`.
+#[cfg(feature = "pg15")]
+pub fn cutoffs(heap: &Heap, age: i32) -> (Cutoffs, bool) {
+    let mut ids = [TransactionId::INVALID; 4];
+    let [oldest_xid, oldest_mxid, freeze_xid, freeze_mxid] = &mut ids;
+    // SAFETY: the relation is open, and the four results are locals.
+    let aggressive = unsafe {
+        let heap = heap.raw();
+        pg_sys::vacuum_set_xid_limits(
+            heap,
+            age,
+            age,
+            age,
+            age,
+            oldest_xid,
+            oldest_mxid,
+            freeze_xid,
+            freeze_mxid,
+        )
+    };
+    let (oldest, freeze) = (horizon(ids[0], ids[1]), horizon(ids[2], ids[3]));
+    (Cutoffs { table: heap.frozen_horizon(), oldest, freeze }, aggressive)
+}
+
+#[cfg(not(feature = "pg15"))]
+pub fn cutoffs(heap: &Heap, age: i32) -> (Cutoffs, bool) {
+    let params = pg_sys::VacuumParams {
+        freeze_min_age: age,
+        freeze_table_age: age,
+        multixact_freeze_min_age: age,
+        multixact_freeze_table_age: age,
+        ..Default::default()
+    };
+    let mut all = pg_sys::VacuumCutoffs::default();
+    // SAFETY: the relation is open, and the rest are locals.
+    let aggressive = unsafe { pg_sys::vacuum_get_cutoffs(heap.raw(), &params, &mut all) };
+    let oldest = horizon(all.OldestXmin, all.OldestMxact);
+    let freeze = horizon(all.FreezeLimit, all.MultiXactCutoff);
+    (Cutoffs { table: heap.frozen_horizon(), oldest, freeze }, aggressive)
+}
+
+pub fn failsafe_is_due(cutoffs: &Cutoffs) -> bool {
+    // SAFETY: compares the table's IDs with the server's counters.
+    unsafe {
+        #[cfg(feature = "pg15")]
+        return pg_sys::vacuum_xid_failsafe_check(raw(cutoffs.table).0, raw(cutoffs.table).1);
+        #[cfg(not(feature = "pg15"))]
+        return pg_sys::vacuum_xid_failsafe_check(&raw_cutoffs(cutoffs));
+    }
+}
+
+/// The oldest IDs of a tuple whose xmax is the multixact `mxid`, and whether it must be frozen.
+///
+/// # Safety
+/// `tuple` is on a locked page.
+pub unsafe fn multixact_age(
+    tuple: pg_sys::HeapTupleHeader,
+    mxid: u32,
+    cutoffs: &Cutoffs,
+) -> (Horizon, bool) {
+    let (mut xid, mut multi) = raw(cutoffs.oldest);
+    // SAFETY: the caller's promise; the tuple is only read.
+    let too_old = unsafe {
+        #[cfg(feature = "pg15")]
+        {
+            let (xid_limit, multi_limit) = raw(cutoffs.freeze);
+            pg_sys::heap_tuple_would_freeze(tuple, xid_limit, multi_limit, &mut xid, &mut multi)
+        }
+        #[cfg(not(feature = "pg15"))]
+        pg_sys::heap_tuple_should_freeze(tuple, &raw_cutoffs(cutoffs), &mut xid, &mut multi)
+    };
+    // From 16 on, a multixact is replaced as soon as none of its members can be running.
+    let ended = FREEZES_WHOLE_PAGES && Mxid(mxid).precedes(cutoffs.oldest.mxid);
+    (horizon(xid, multi), too_old || ended)
+}

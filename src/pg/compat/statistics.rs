@@ -1,0 +1,64 @@
+//! `pg_class`, the cumulative statistics, and the progress view.
+
+use super::freezing::raw;
+use crate::pg::heap::{Heap, Statistics};
+use crate::pg::progress::Amounts;
+use crate::pg::relation::Relation;
+use pgrx::pg_sys;
+use std::time::Duration;
+
+pub fn write_statistics(relation: &Relation, new: &Statistics) -> bool {
+    let (xid, mxid) = raw(new.horizon.unwrap_or_default());
+    let mut advanced = false;
+    // SAFETY: the relation is open under a vacuum's lock. Invalid IDs mean no change.
+    unsafe {
+        pg_sys::vac_update_relstats(
+            relation.raw(),
+            new.size.pages,
+            new.size.rows,
+            new.map.visible.min(new.size.pages),
+            #[cfg(feature = "pg18")]
+            new.map.frozen.min(new.size.pages),
+            new.has_index.unwrap_or(true),
+            xid,
+            mxid,
+            &mut advanced,
+            std::ptr::null_mut(),
+            new.has_index.is_none(),
+        );
+    }
+    advanced
+}
+
+#[cfg_attr(not(feature = "pg18"), expect(unused_variables))]
+pub fn report_vacuum(heap: &Heap, live: i64, dead: i64, elapsed: Duration) {
+    // SAFETY: takes values only.
+    unsafe {
+        pg_sys::pgstat_report_vacuum(
+            heap.oid(),
+            heap.class.is_shared,
+            live,
+            dead,
+            #[cfg(feature = "pg18")]
+            (pg_sys::GetCurrentTimestamp() - elapsed.as_micros() as i64),
+        );
+    }
+}
+
+/// The slots of `pg_stat_progress_vacuum` whose meaning depends on the version.
+pub fn progress_slots(amounts: &Amounts) -> impl IntoIterator<Item = (u32, u64)> {
+    #[cfg(any(feature = "pg15", feature = "pg16"))]
+    return [
+        // The set holds at best one item a bit.
+        (pg_sys::PROGRESS_VACUUM_MAX_DEAD_TUPLES, amounts.dead_set_limit * 8),
+        (pg_sys::PROGRESS_VACUUM_NUM_DEAD_TUPLES, amounts.dead_items),
+    ];
+    #[cfg(any(feature = "pg17", feature = "pg18"))]
+    return [
+        (pg_sys::PROGRESS_VACUUM_MAX_DEAD_TUPLE_BYTES, amounts.dead_set_limit),
+        (pg_sys::PROGRESS_VACUUM_DEAD_TUPLE_BYTES, amounts.dead_set_bytes),
+        (pg_sys::PROGRESS_VACUUM_NUM_DEAD_ITEM_IDS, amounts.dead_items),
+        (pg_sys::PROGRESS_VACUUM_INDEXES_TOTAL, amounts.indexes),
+        (pg_sys::PROGRESS_VACUUM_INDEXES_PROCESSED, amounts.indexes_done),
+    ];
+}

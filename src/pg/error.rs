@@ -1,0 +1,188 @@
+//! Errors and messages, and the boundary at which a panic becomes the server's ERROR again.
+
+use super::{ffi, text};
+pub use pgrx::PgSqlErrorCode as Code;
+use pgrx::pg_sys::{self, panic::CaughtError, panic::ErrorReportWithLevel};
+use std::any::Any;
+use std::cell::RefCell;
+use std::ffi::CString;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+
+#[derive(Clone, Debug)]
+pub struct Error {
+    pub code: Code,
+    pub message: String,
+    pub detail: Option<String>,
+    pub hint: Option<String>,
+}
+
+thread_local! {
+    /// Where the error that is unwinding happened. pgrx drops the server's own CONTEXT.
+    static PLACE: RefCell<Option<String>> = const { RefCell::new(None) };
+}
+
+impl Error {
+    pub fn new(code: Code, message: impl Into<String>, hint: impl Into<String>) -> Self {
+        Self { code, message: message.into(), detail: None, hint: Some(hint.into()) }
+    }
+
+    pub fn bad_argument(message: impl Into<String>, hint: impl Into<String>) -> Self {
+        Self::new(Code::ERRCODE_INVALID_PARAMETER_VALUE, message, hint)
+    }
+
+    /// A state that the engine's own checks rule out.
+    pub fn internal(message: impl Into<String>) -> Self {
+        let hint = "Report this to the maintainers of vacuum_ext, and use VACUUM meanwhile.";
+        Self::new(Code::ERRCODE_INTERNAL_ERROR, message, hint)
+    }
+
+    pub fn corrupt(message: impl Into<String>) -> Self {
+        let hint = "Check the table and its indexes with the amcheck extension.";
+        Self::new(Code::ERRCODE_DATA_CORRUPTED, message, hint)
+    }
+
+    pub fn detail(self, detail: impl Into<String>) -> Self {
+        Self { detail: Some(detail.into()), ..self }
+    }
+
+    pub fn raise(self) -> ! {
+        resume_unwind(Box::new(self))
+    }
+
+    pub fn warn(self) {
+        self.say(pg_sys::WARNING);
+    }
+
+    pub fn notice(self) {
+        self.say(pg_sys::NOTICE);
+    }
+
+    fn say(self, level: u32) {
+        let fields = self.encode();
+        // SAFETY: the closure owns nothing. Reporting can raise a pending interrupt's error.
+        unsafe {
+            ffi::guarded(|| {
+                if fields.start(level) {
+                    finish();
+                }
+            });
+        }
+    }
+
+    fn encode(self) -> Fields {
+        let encode = |text: String| {
+            catch_unwind(|| text::to_server(&text))
+                .unwrap_or_else(|_| text::to_server(&text.replace(|c: char| !c.is_ascii(), "?")))
+        };
+        Fields {
+            code: self.code as i32,
+            message: encode(self.message),
+            detail: self.detail.map(encode),
+            hint: self.hint.map(encode),
+        }
+    }
+
+    fn from_panic(payload: Box<dyn Any + Send>) -> Self {
+        let from_report = |report: &ErrorReportWithLevel| Self {
+            code: report.sql_error_code(),
+            message: report.message().into(),
+            detail: report.detail().map(String::from),
+            hint: report.hint().map(String::from),
+        };
+        let mut error = if let Some(error) = payload.downcast_ref::<Self>() {
+            error.clone()
+        } else if let Some(report) = payload.downcast_ref::<ErrorReportWithLevel>() {
+            from_report(report)
+        } else if let Some(caught) = payload.downcast_ref::<CaughtError>() {
+            let (CaughtError::PostgresError(report)
+            | CaughtError::ErrorReport(report)
+            | CaughtError::RustPanic { ereport: report, .. }) = caught;
+            from_report(report)
+        } else {
+            let text = payload.downcast_ref::<String>().map(String::as_str);
+            Self::internal(text.or(payload.downcast_ref().copied()).unwrap_or("unknown panic"))
+        };
+        if let Some(place) = PLACE.take() {
+            error.detail = Some(error.detail.map_or(place.clone(), |d| format!("{d}\n{place}")));
+        }
+        error
+    }
+}
+
+/// A line of `verbose` output.
+pub fn info(message: String) {
+    let code = Code::ERRCODE_SUCCESSFUL_COMPLETION;
+    Error { code, message, detail: None, hint: None }.say(pg_sys::INFO);
+}
+
+struct Fields {
+    code: i32,
+    message: CString,
+    detail: Option<CString>,
+    hint: Option<CString>,
+}
+
+impl Fields {
+    /// Copies the fields into a new report. If it returns true, `finish` must follow.
+    unsafe fn start(&self, level: u32) -> bool {
+        let verbatim = c"%s".as_ptr();
+        // SAFETY: the sequence of the `ereport` macro, with C strings for each `%s`.
+        unsafe {
+            if !ffi::errstart(level as i32, std::ptr::null()) {
+                return false;
+            }
+            ffi::errcode(self.code);
+            ffi::errmsg_internal(verbatim, self.message.as_ptr());
+            self.detail.as_ref().map(|text| ffi::errdetail_internal(verbatim, text.as_ptr()));
+            self.hint.as_ref().map(|text| ffi::errhint(verbatim, text.as_ptr()));
+        }
+        true
+    }
+}
+
+unsafe fn finish() {
+    // SAFETY: a report has been started, and both strings are static.
+    unsafe { ffi::errfinish(c"vacuum_ext".as_ptr(), 0, c"vacuum_ext".as_ptr()) }
+}
+
+/// Wraps all Rust code that the server calls.
+///
+/// # Safety
+/// An error leaves by `longjmp`, so the calling frame is `extern "C-unwind"` and owns nothing.
+#[inline(always)]
+pub unsafe fn entry<R>(body: impl FnOnce() -> R) -> R {
+    match catch_unwind(AssertUnwindSafe(body)) {
+        Ok(result) => result,
+        // SAFETY: the caller's promise.
+        Err(payload) => unsafe { throw(payload) },
+    }
+}
+
+#[cold]
+unsafe fn throw(payload: Box<dyn Any + Send>) -> ! {
+    let fields = Error::from_panic(payload).encode();
+    // SAFETY: the last owned value is dropped before `finish` jumps away.
+    unsafe {
+        fields.start(pg_sys::PGERROR);
+        drop(fields);
+        finish();
+    }
+    unreachable!("an ERROR does not return")
+}
+
+/// The caller must abort a subtransaction, or otherwise release what `body` held.
+pub(super) fn catch<R>(body: impl FnOnce() -> R) -> Result<R, Error> {
+    catch_unwind(AssertUnwindSafe(body)).map_err(Error::from_panic)
+}
+
+/// While it lives, an error's detail says where it happened. The innermost place wins.
+/// The closure runs during the unwinding, so it must not call the server.
+pub struct Place<F: Fn() -> String>(pub F);
+
+impl<F: Fn() -> String> Drop for Place<F> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            PLACE.with_borrow_mut(|place| _ = place.get_or_insert_with(&self.0));
+        }
+    }
+}

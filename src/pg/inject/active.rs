@@ -1,0 +1,78 @@
+//! The setting `vacuum_ext.inject`: a list of `[leader/|worker/]NAME[@ARGUMENT]=ACTION`.
+//!
+//! | Action | What the process does at that point |
+//! |---|---|
+//! | `wait(K)` | Waits until nobody holds advisory lock `K`. |
+//! | `error`, `exit`, `crash` | Raises an error, is terminated, or is killed. |
+//! | `on` | Nothing: the name is a switch that the code asks about. |
+//!
+//! `server_version=N` pretends that the server has that version number.
+
+use crate::pg::error::Error;
+use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting, pg_sys};
+use std::ffi::CString;
+
+static SPECS: GucSetting<Option<CString>> = GucSetting::<Option<CString>>::new(None);
+
+pub fn define() {
+    let about = c"Faults for tests to inject.";
+    let (context, flags) = (GucContext::Userset, GucFlags::default());
+    GucRegistry::define_string_guc(c"vacuum_ext.inject", about, about, &SPECS, context, flags);
+}
+
+fn actions(name: &str, argument: u32) -> Vec<String> {
+    let Some(specs) = SPECS.get() else { return Vec::new() };
+    // SAFETY: a variable of this process.
+    let role = if unsafe { pg_sys::ParallelWorkerNumber } < 0 { "leader/" } else { "worker/" };
+    let action = |spec: &str| {
+        let (place, action) = spec.trim().split_once('=')?;
+        let rest = place.strip_prefix(role).unwrap_or(place).strip_prefix(name)?;
+        (rest.is_empty() || rest.strip_prefix('@')?.parse() == Ok(argument)).then(|| action.into())
+    };
+    specs.to_string_lossy().split(',').filter_map(action).collect()
+}
+
+pub fn is_on(switch: &str) -> bool {
+    actions(switch, 0).iter().any(|action| action == "on")
+}
+
+pub fn pretended_version() -> Option<u32> {
+    actions("server_version", 0).first()?.parse().ok()
+}
+
+pub fn point(name: &str, argument: u32) {
+    for action in actions(name, argument) {
+        let key = action.strip_prefix("wait(").and_then(|key| key.strip_suffix(')')?.parse().ok());
+        match (action.as_str(), key) {
+            (_, Some(key)) => wait(key),
+            ("error", _) => Error::internal(format!("injected error at {name}")).raise(),
+            ("exit", _) => signal_self(pg_sys::SIGTERM),
+            ("crash", _) => signal_self(pg_sys::SIGKILL),
+            _ => Error::bad_argument(format!("unknown action {action}"), "Fix the test.").raise(),
+        }
+    }
+}
+
+fn signal_self(signal: u32) {
+    unsafe extern "C" {
+        safe fn raise(signal: i32) -> i32;
+    }
+    raise(signal as i32);
+    crate::pg::check_for_interrupts();
+}
+
+fn wait(key: u32) {
+    // SAFETY: takes and releases the lock of `pg_advisory_lock_shared(key)`.
+    unsafe {
+        let tag = pg_sys::LOCKTAG {
+            locktag_field1: pg_sys::MyDatabaseId.to_u32(),
+            locktag_field2: 0,
+            locktag_field3: key,
+            locktag_field4: 1,
+            locktag_type: pg_sys::LockTagType::LOCKTAG_ADVISORY as u8,
+            locktag_lockmethodid: pg_sys::USER_LOCKMETHOD as u8,
+        };
+        pg_sys::LockAcquire(&tag, pg_sys::ShareLock as _, false, false);
+        pg_sys::LockRelease(&tag, pg_sys::ShareLock as _, false);
+    }
+}

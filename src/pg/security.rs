@@ -1,0 +1,37 @@
+//! Who may vacuum a table, and as whom its index expressions run.
+
+use super::catalog::Class;
+use super::error::{Code, Error};
+use super::{Oid, compat};
+use pgrx::pg_sys;
+
+pub use compat::may_vacuum;
+
+pub fn check_may_vacuum(class: &Class) -> Result<(), Error> {
+    may_vacuum(class).then_some(()).ok_or_else(|| {
+        let message = format!("permission denied to vacuum {}", class.name);
+        Error::new(Code::ERRCODE_INSUFFICIENT_PRIVILEGE, message, compat::HOW_TO_GET_THE_RIGHT)
+    })
+}
+
+/// Runs `body` as the relation's owner.
+pub fn as_owner_of<R>(relation: &super::relation::Relation, body: impl FnOnce() -> R) -> R {
+    as_role(relation.form().relowner, body)
+}
+
+/// Runs `body` as `role`, with a search path that only the catalog is on, and undoes whatever
+/// it sets. After an error the abort does the undoing.
+pub(super) fn as_role<R>(role: Oid, body: impl FnOnce() -> R) -> R {
+    let (mut caller, mut context) = (pg_sys::InvalidOid, 0);
+    // SAFETY: changes this process's identity, and changes it back.
+    unsafe {
+        pg_sys::GetUserIdAndSecContext(&mut caller, &mut context);
+        pg_sys::SetUserIdAndSecContext(
+            role,
+            context | pg_sys::SECURITY_RESTRICTED_OPERATION as i32,
+        );
+        let result = super::settings::with(c"search_path", c"pg_catalog, pg_temp", body);
+        pg_sys::SetUserIdAndSecContext(caller, context);
+        result
+    }
+}

@@ -1,0 +1,118 @@
+//! The server's settings that a run goes by, and our own.
+
+use super::{compat, ffi, inject, text};
+use crate::model::throttle::Rate;
+use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting, pg_sys};
+use std::ffi::CStr;
+use std::time::Duration;
+
+pub static SPLIT_BTREES: GucSetting<bool> = GucSetting::<bool>::new(true);
+
+pub fn define() {
+    GucRegistry::define_bool_guc(
+        c"vacuum_ext.split_btrees",
+        c"Lets several processes vacuum one large B-tree.",
+        c"When off, each B-tree is vacuumed by one process, with the server's own code.",
+        &SPLIT_BTREES,
+        GucContext::Userset,
+        GucFlags::default(),
+    );
+    inject::define();
+    // SAFETY: takes a C string. From now on a misspelt setting is an error.
+    unsafe { pg_sys::MarkGUCPrefixReserved(c"vacuum_ext".as_ptr()) };
+}
+
+/// The server's settings at one moment.
+#[derive(Clone, Copy, Debug)]
+pub struct Server {
+    pub work_mem_kb: u32,
+    pub shared_buffers_kb: u64,
+    /// `None` unless somebody has set it.
+    pub ring_kb: Option<u32>,
+    pub rate: Rate,
+    pub max_workers: u32,
+    /// How many parallel workers the server could run at all. 0 in single-user mode.
+    pub worker_slots: u32,
+    pub min_parallel_table_pages: u32,
+    pub min_parallel_index_pages: u32,
+    /// The size of the shared lock table.
+    pub locks: u64,
+}
+
+impl Server {
+    pub fn now() -> Self {
+        // SAFETY: reads settings, none of which is negative.
+        unsafe {
+            Self {
+                work_mem_kb: pg_sys::maintenance_work_mem as u32,
+                shared_buffers_kb: pg_sys::NBuffers as u64 * 8,
+                ring_kb: compat::configured_ring_kilobytes(),
+                rate: Rate {
+                    delay_ms: pg_sys::VacuumCostDelay,
+                    limit: pg_sys::VacuumCostLimit as _,
+                },
+                max_workers: pg_sys::max_parallel_maintenance_workers as u32,
+                min_parallel_table_pages: pg_sys::min_parallel_table_scan_size as u32,
+                min_parallel_index_pages: pg_sys::min_parallel_index_scan_size as u32,
+                locks: pg_sys::max_locks_per_xact as u64 * pg_sys::MaxBackends as u64,
+                worker_slots: pg_sys::max_worker_processes.min(pg_sys::max_parallel_workers) as u32
+                    * u32::from(pg_sys::IsUnderPostmaster),
+            }
+        }
+    }
+}
+
+pub(super) fn server_version() -> u32 {
+    // SAFETY: the setting is built in, and its value is a C string.
+    let running = unsafe {
+        CStr::from_ptr(pg_sys::GetConfigOption(c"server_version_num".as_ptr(), false, false))
+    };
+    let running = running.to_string_lossy().parse().expect("server_version_num is a number");
+    inject::pretended_version().unwrap_or(running)
+}
+
+/// Reads a size as the server's settings spell it. A bare number is kilobytes.
+pub fn parse_kilobytes(size: &str) -> Option<i32> {
+    let (size, mut kilobytes) = (text::to_server(size), 0);
+    let (unit, no_hint) = (pg_sys::GUC_UNIT_KB as i32, std::ptr::null_mut());
+    // SAFETY: reads a C string and writes a local.
+    unsafe { pg_sys::parse_int(size.as_ptr(), &mut kilobytes, unit, no_hint) }.then_some(kilobytes)
+}
+
+/// How long until `statement_timeout` ends this statement, if it is running.
+pub fn statement_time_left() -> Option<Duration> {
+    let timer = ffi::TimeoutId::STATEMENT_TIMEOUT;
+    // SAFETY: these read the timer's state, and cannot fail.
+    unsafe {
+        let left = ffi::get_timeout_finish_time(timer) - pg_sys::GetCurrentTimestamp();
+        ffi::get_timeout_active(timer).then(|| Duration::from_micros(left.max(0) as u64))
+    }
+}
+
+pub(super) fn with_lock_timeout<R>(time: Duration, body: impl FnOnce() -> R) -> R {
+    // Zero would mean no timeout.
+    let milliseconds = time.as_millis().clamp(1, i32::MAX as u128);
+    with(c"lock_timeout", &text::to_server(&milliseconds.to_string()), body)
+}
+
+/// Runs `body` with one setting changed, and then undoes that and whatever `body` has set.
+/// After an error the abort does the undoing.
+pub(super) fn with<R>(name: &CStr, value: &CStr, body: impl FnOnce() -> R) -> R {
+    // SAFETY: takes C strings, in a nest level that ends below.
+    unsafe {
+        let level = pg_sys::NewGUCNestLevel();
+        pg_sys::set_config_option(
+            name.as_ptr(),
+            value.as_ptr(),
+            pg_sys::GucContext::PGC_USERSET,
+            pg_sys::GucSource::PGC_S_SESSION,
+            pg_sys::GucAction::GUC_ACTION_SAVE,
+            true,
+            0,
+            false,
+        );
+        let result = body();
+        pg_sys::AtEOXact_GUC(false, level);
+        result
+    }
+}
