@@ -1,8 +1,10 @@
 //! What SQL calls: each entry point reads its arguments, calls down, and returns rows.
 
 mod arguments;
+mod history;
 mod one_heap;
 mod vacuum;
 mod verbose;
 
 pgrx::extension_sql_file!("../../sql/vacuum.sql", name = "vacuum");
+pgrx::extension_sql_file!("../../sql/history.sql", name = "history", requires = ["vacuum"]);

@@ -1,6 +1,7 @@
 //! The one way to a heap's pages: lock it, check it, become its owner, run the engine.
 
 use super::arguments::Request;
+use super::history::State;
 use super::verbose;
 use crate::engine::{self, Options, Outcome, Report};
 use crate::pg::buffer::Ring;
@@ -21,49 +22,65 @@ pub struct Target {
     pub parent: Option<Oid>,
     /// The relation on which the caller needs the right: a TOAST table's is its parent.
     pub right_on: Oid,
+    /// Whether to go on where the last such run stopped, and to note where this one does.
+    pub resumes: bool,
 }
 
 impl Target {
     pub fn table(oid: Oid, parent: Option<Oid>) -> Self {
-        Self { oid, parent, right_on: oid }
+        Self { oid, parent, right_on: oid, resumes: false }
     }
 
     pub fn toast(oid: Oid, parent: Oid) -> Self {
-        Self { oid, parent: Some(parent), right_on: parent }
+        Self { oid, parent: Some(parent), right_on: parent, resumes: false }
     }
 }
 
 /// Vacuums one heap, in a transaction of its own if `transactions` gives it one. A refusal comes
 /// back as `Err`, and has changed nothing. In the caller's transaction the truncation is left in
-/// the report, for `truncate`.
+/// the report, for `truncate`. `state` is brought up to date.
 pub fn vacuum(
     target: Target,
     request: &Request,
     transactions: Transactions,
+    state: &mut State,
+) -> Result<Report, Error> {
+    transactions.each_vacuum(|| vacuum_here(target, request, transactions, state))
+}
+
+/// The same, for a caller that is inside `each_vacuum` already.
+pub fn vacuum_here(
+    target: Target,
+    request: &Request,
+    transactions: Transactions,
+    state: &mut State,
 ) -> Result<Report, Error> {
     let owns_transaction = transactions != Transactions::Callers;
-    let options = Options { owns_transaction, ..request.options };
+    let mut options = Options { owns_transaction, ..request.options };
+    let parent = target.parent.map(Oid::to_u32);
     let untouched = |outcome: Outcome, reason: &str| {
-        Report::untouched(target.oid, outcome, options.first_block, reason.into())
+        let first_block = request.options.first_block;
+        Ok(Report { parent, ..Report::untouched(target.oid, outcome, first_block, reason.into()) })
     };
-    let report = transactions.each_vacuum(|| {
-        if request.time_left() == Some(Duration::ZERO) {
-            return Ok(untouched(Outcome::OutOfTime, "The time budget ran out before its turn."));
-        }
-        let Some(heap) = open(target, request.wait())? else {
-            return Ok(untouched(Outcome::Locked, "Another process holds a conflicting lock."));
-        };
-        verbose::starting(&heap, &options);
-        let mut report = security::as_owner_of(&heap, || engine::vacuum(&heap, &options, None));
-        verbose::finished(&heap, &options, &report);
-        // In the caller's transaction the lock goes at once: there may be thousands of heaps.
-        if owns_transaction {
-            truncate_open(&heap, &options, &mut report);
-            heap.keep_lock();
-        }
-        Ok(report)
-    })?;
-    Ok(Report { parent: target.parent.map(Oid::to_u32), ..report })
+    if request.time_left() == Some(Duration::ZERO) {
+        return untouched(Outcome::OutOfTime, "The time budget ran out before its turn.");
+    }
+    let Some(heap) = open(target, request.wait())? else {
+        return untouched(Outcome::Locked, "Another process holds a conflicting lock.");
+    };
+    state.check_against(&heap);
+    let window = target.resumes.then(|| state.open_window(&heap, &mut options));
+    verbose::starting(&heap, &options);
+    let memory = state.memory(&heap);
+    let mut report = security::as_owner_of(&heap, || engine::vacuum(&heap, &options, memory));
+    state.learn(&mut report, window);
+    verbose::finished(&heap, &options, &report);
+    // In the caller's transaction the lock goes at once: there may be thousands of heaps.
+    if owns_transaction {
+        truncate_open(&heap, &options, &mut report);
+        heap.keep_lock();
+    }
+    Ok(Report { parent, ..report })
 }
 
 /// `None` if the lock is not to be had.

@@ -1,6 +1,7 @@
 //! `vacuum` and `run`: one table, with its partitions and TOAST tables.
 
 use super::arguments::Request;
+use super::history::{Journal, States};
 use super::one_heap::{self, Target};
 use crate::engine::{Outcome, Report};
 use crate::pg::Oid;
@@ -8,8 +9,8 @@ use crate::pg::call::Call;
 use crate::pg::catalog::{Class, Kind};
 use crate::pg::error::{Code, Error};
 use crate::pg::settings::Server;
-use crate::pg::transaction::{Permit, Transactions};
-use crate::pg::{heap, security};
+use crate::pg::transaction::{self, Permit, Transactions};
+use crate::pg::{heap, security, store};
 
 crate::sql_function!("vacuum_ext_vacuum", vacuum);
 crate::sql_function!("vacuum_ext_run", run);
@@ -56,7 +57,7 @@ pub fn permit_to_commit(call: &Call, procedure: &str) -> Permit {
     permit
 }
 
-fn vacuum_table(
+pub fn vacuum_table(
     root: Oid,
     request: &Request,
     permit: &Permit,
@@ -64,37 +65,69 @@ fn vacuum_table(
 ) -> Vec<Report> {
     let members = members(root, request, transactions);
     transactions.enter(permit, || {
-        let mut done: Vec<(Target, Report)> = Vec::new();
-        for member in members.iter().filter(|member| member.kind != Kind::Partitioned) {
-            let mut next = Some(Target::table(member.oid, member.partition_of));
-            while let Some(target) = next.take() {
-                match one_heap::vacuum(target, request, transactions) {
-                    Ok(report) => {
-                        next = transactions.each(|| toast_after(&report, request));
-                        done.push((target, report));
-                    }
-                    Err(refusal) if target.oid == root => refusal.raise(),
-                    Err(refusal) if refusal.code == Code::ERRCODE_UNDEFINED_TABLE => {}
-                    Err(refusal) => skipped(refusal),
-                }
-            }
-        }
-        let gave_way = done.iter().any(|(_, report)| report.outcome == Outcome::Yielded);
-        for member in members.iter().filter(|_| request.and_analyze && !gave_way) {
-            one_heap::analyze(member.oid, request, transactions);
-        }
-        transactions.each(|| {
-            for (target, report) in &mut done {
-                one_heap::truncate(*target, &request.options, report);
-            }
-            heap::update_database_horizon();
-        });
-        done.into_iter().map(|(_, report)| report).collect()
+        let mut journal = Journal::new(transactions);
+        let done =
+            vacuum_members(&members, request, transactions, &mut journal, |target, refusal| {
+                if target.oid == root { refusal.raise() } else { skipped(refusal) }
+            });
+        finish(journal, transactions);
+        done
     })
 }
 
+/// Vacuums and, if asked, analyzes `members`, with their TOAST tables. Call it inside
+/// `Transactions::enter`.
+pub fn vacuum_members(
+    members: &[Class],
+    request: &Request,
+    transactions: Transactions,
+    journal: &mut Journal,
+    refused: impl Fn(Target, Error),
+) -> Vec<Report> {
+    let tables = || members.iter().filter(|member| member.kind != Kind::Partitioned);
+    let heaps = tables().flat_map(|table| [Some(table.oid), table.toast]).flatten();
+    let mut states = transactions.each(|| States::of(heaps));
+    let (mut done, mut to_truncate) = (Vec::<Report>::new(), Vec::new());
+    for table in tables() {
+        let mut next = Some(Target::table(table.oid, table.partition_of));
+        while let Some(target) = next.take() {
+            let mut state = states.take(target.oid);
+            match one_heap::vacuum(target, request, transactions, &mut state) {
+                Ok(report) => {
+                    next = transaction::in_scratch_memory(|| toast_after(&report, request));
+                    journal.keep(target.oid, state);
+                    match report.truncation {
+                        Some(_) => to_truncate.push((done.len(), target, store::clock())),
+                        None => journal.add(target, &report),
+                    }
+                    done.push(report);
+                }
+                Err(refusal) => refused(target, refusal),
+            }
+        }
+    }
+    let gave_way = done.iter().any(|report| report.outcome == Outcome::Yielded);
+    for member in members.iter().filter(|_| request.and_analyze && !gave_way) {
+        one_heap::analyze(member.oid, request, transactions);
+    }
+    for (at, target, ended_at) in to_truncate {
+        transactions.each(|| one_heap::truncate(target, &request.options, &mut done[at]));
+        journal.add_as(target, &done[at], ended_at, |_| {});
+    }
+    done
+}
+
+/// What comes once in a call, after all its tables.
+pub fn finish(mut journal: Journal, transactions: Transactions) {
+    transactions.each(heap::update_database_horizon);
+    journal.write();
+}
+
+/// A table that has been dropped meanwhile needs no word.
 pub fn skipped(refusal: Error) {
-    Error { message: format!("{}, so it is skipped", refusal.message), ..refusal }.warn();
+    if refusal.code != Code::ERRCODE_UNDEFINED_TABLE {
+        Error { message: format!("{}, so it is skipped", refusal.message), ..refusal }.warn();
+    }
 }
 
 /// Whoever kept us from the table, or waits for it, would want its TOAST table too.

@@ -24,6 +24,7 @@ pub mod relation;
 pub mod security;
 pub mod settings;
 pub mod shared;
+pub mod store;
 pub mod text;
 pub mod throttle;
 pub mod transaction;

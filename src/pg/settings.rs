@@ -98,21 +98,20 @@ pub(super) fn with_lock_timeout<R>(time: Duration, body: impl FnOnce() -> R) -> 
 /// Runs `body` with one setting changed, and then undoes that and whatever `body` has set.
 /// After an error the abort does the undoing.
 pub(super) fn with<R>(name: &CStr, value: &CStr, body: impl FnOnce() -> R) -> R {
-    // SAFETY: takes C strings, in a nest level that ends below.
+    // SAFETY: the nest level ends below.
+    let level = unsafe { pg_sys::NewGUCNestLevel() };
+    set(name, value, pg_sys::GucAction::GUC_ACTION_SAVE);
+    let result = body();
+    // SAFETY: begun above.
+    unsafe { pg_sys::AtEOXact_GUC(false, level) };
+    result
+}
+
+pub(super) fn set(name: &CStr, value: &CStr, action: pg_sys::GucAction::Type) {
+    let (context, source) = (pg_sys::GucContext::PGC_USERSET, pg_sys::GucSource::PGC_S_SESSION);
+    // SAFETY: takes C strings.
     unsafe {
-        let level = pg_sys::NewGUCNestLevel();
-        pg_sys::set_config_option(
-            name.as_ptr(),
-            value.as_ptr(),
-            pg_sys::GucContext::PGC_USERSET,
-            pg_sys::GucSource::PGC_S_SESSION,
-            pg_sys::GucAction::GUC_ACTION_SAVE,
-            true,
-            0,
-            false,
-        );
-        let result = body();
-        pg_sys::AtEOXact_GUC(false, level);
-        result
+        let (name, value) = (name.as_ptr(), value.as_ptr());
+        pg_sys::set_config_option(name, value, context, source, action, true, 0, false);
     }
 }

@@ -1,0 +1,190 @@
+//! What a run leaves for the next one on the same heap, and when that can still be believed.
+
+use crate::engine::{Options, Outcome, Report};
+use crate::model::Block;
+use crate::model::strategy::Memory;
+use crate::model::xid::{Horizon, Mxid, Xid};
+use crate::pg::Oid;
+use crate::pg::heap::Heap;
+use crate::pg::store::{self, Entry, Log, Store};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use std::collections::HashMap;
+use std::ffi::CStr;
+
+pub(super) const TABLE: &CStr = c"saved_state";
+/// Changes when a field changes its meaning. Fields may be added without that: unknown ones are
+/// passed over, and state of another format is as good as none.
+const FORMAT: u32 = 1;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+struct Saved {
+    format: u32,
+    file: File,
+    memory: Option<Memory>,
+    pass: Option<Pass>,
+}
+
+/// The bytes that the state describes. A rewrite, `TRUNCATE` or `pg_upgrade` makes them others.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+struct File {
+    cluster: u64,
+    filenode: u32,
+}
+
+impl File {
+    fn of(heap: &Heap) -> Self {
+        Self { cluster: store::cluster_id(), filenode: heap.filenode() }
+    }
+}
+
+/// A horizon that a wraparound cannot make look recent.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+struct WideHorizon {
+    xid: u64,
+    mxid: u32,
+}
+
+impl WideHorizon {
+    fn new(horizon: Horizon) -> Self {
+        Self { xid: store::widen(horizon.xid), mxid: horizon.mxid.0 }
+    }
+
+    fn narrow(self) -> Horizon {
+        Horizon { xid: Xid(self.xid as u32), mxid: Mxid(self.mxid) }
+    }
+}
+
+/// One walk through a heap, which may take several windows of time.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Pass {
+    /// The table's `relfrozenxid` and `relminmxid`. When they move, a pass has been completed.
+    began_under: WideHorizon,
+    next_block: Block,
+    /// No block before `next_block` holds an older ID.
+    evidence: Option<WideHorizon>,
+    /// The last window was too short for the indexes.
+    stalled: bool,
+}
+
+/// One heap's state. Without any, a run is complete and begins at block 0, which is always safe.
+#[derive(Clone, Debug, Default)]
+pub struct State {
+    stored: Saved,
+    now: Saved,
+}
+
+impl State {
+    fn read(entry: &Entry) -> Self {
+        let saved = serde_json::from_value::<Saved>(entry.json("state")).ok();
+        let stored = saved.filter(|saved| saved.format == FORMAT).unwrap_or_default();
+        Self { now: stored.clone(), stored }
+    }
+
+    /// What to store, unless that is what is stored.
+    pub(super) fn changes(&self) -> Option<Value> {
+        let Self { stored, now } = self;
+        let is_empty = |saved: &Saved| saved.memory.is_none() && saved.pass.is_none();
+        (now != stored && !(is_empty(now) && is_empty(stored)))
+            .then(|| serde_json::to_value(now).expect("state is plain data"))
+    }
+
+    pub fn memory(&self, heap: &Heap) -> Option<&Memory> {
+        self.now.memory.as_ref().filter(|_| self.now.file == File::of(heap))
+    }
+
+    /// Forgets what no longer holds. The vacuum's lock keeps the rest true.
+    pub fn check_against(&mut self, heap: &Heap) {
+        let file = File::of(heap);
+        if self.now.file != file {
+            self.now = Saved { format: FORMAT, file, ..Saved::default() };
+        }
+        self.now.pass.take_if(|pass| {
+            pass.began_under != WideHorizon::new(heap.frozen_horizon())
+                || pass.next_block >= heap.pages()
+        });
+    }
+
+    /// Sets `options` to go on with the pass that was left unfinished, or begins one.
+    pub fn open_window(&self, heap: &Heap, options: &mut Options) -> Pass {
+        let pass = self.now.pass.unwrap_or_else(|| Pass {
+            began_under: WideHorizon::new(heap.frozen_horizon()),
+            next_block: 0,
+            evidence: None,
+            stalled: false,
+        });
+        options.first_block = pass.next_block;
+        options.evidence = pass.evidence.map(WideHorizon::narrow);
+        // One unfrozen page that is skipped would void what the earlier windows proved.
+        options.scan_unfrozen = pass.evidence.is_some();
+        pass
+    }
+
+    /// Takes in what a run found. `window` is what `open_window` gave, if it was called.
+    pub fn learn(&mut self, report: &mut Report, window: Option<Pass>) {
+        if let Some(memory) = report.memory.take() {
+            // Without an index there is no strategy to choose.
+            self.now.memory = Some(memory).filter(|memory| !memory.indexes.is_empty());
+            self.now.pass.take_if(|_| report.outcome == Outcome::Done);
+        }
+        if let Some(pass) = window {
+            self.now.pass = pass.after(report);
+        }
+    }
+}
+
+impl Pass {
+    fn after(self, report: &mut Report) -> Option<Pass> {
+        if self.next_block > 0 {
+            report.remark(&format!("it went on from block {}", self.next_block));
+        }
+        let done_to = report.next_block?;
+        let stalled = report.outcome == Outcome::OutOfTime
+            && done_to == self.next_block
+            && report.scanned_to > done_to;
+        // Once may be the tail of a window. From the second time on, freezing must not wait.
+        let next_block = if stalled && self.stalled { report.scanned_to } else { done_to };
+        if next_block > done_to {
+            report.next_block = Some(next_block).filter(|&block| block < report.pages);
+            report.remark(&format!(
+                "so that freezing gets through the table, the stubs before block {next_block} \
+                 are left for a longer window"
+            ));
+        }
+        let evidence = report.evidence.map(WideHorizon::new);
+        report.next_block.map(|next_block| Pass { next_block, evidence, stalled, ..self })
+    }
+}
+
+/// The state of several heaps. Empty where the extension is not installed, or cannot be read.
+#[derive(Debug, Default)]
+pub struct States(HashMap<Oid, State>);
+
+impl States {
+    /// Needs a snapshot, and not one of `each_vacuum`. It works on a standby.
+    pub fn all() -> Self {
+        Self::read(|log| log.all_newest(State::read))
+    }
+
+    /// As `all`.
+    pub fn of(heaps: impl IntoIterator<Item = Oid>) -> Self {
+        Self::read(|log| {
+            let newest = |heap| Some((heap, log.newest(heap, State::read)?));
+            heaps.into_iter().filter_map(newest).collect()
+        })
+    }
+
+    fn read(find: impl FnOnce(&Log) -> Vec<(Oid, State)>) -> Self {
+        let found = Store::read(|store| find(&store.log(TABLE)));
+        Self(found.ok().flatten().unwrap_or_default().into_iter().collect())
+    }
+
+    /// What the strategy would go by.
+    pub fn memory(&self, heap: &Heap) -> Option<&Memory> {
+        self.0.get(&heap.oid())?.memory(heap)
+    }
+
+    pub fn take(&mut self, heap: Oid) -> State {
+        self.0.remove(&heap).unwrap_or_default()
+    }
+}

@@ -1,0 +1,303 @@
+//! The extension's own tables, each a short log for every relation.
+//!
+//! They are read and written as the server does its catalogs, without SQL. So no search path,
+//! trigger or isolation level has a say: under `SERIALIZABLE`, two runs that used SQL would make
+//! each other's commit fail. Nothing here waits for a lock or for another transaction.
+
+use super::call::to_datum;
+use super::error::{Code, Error};
+use super::relation::{Lock, Relation, Wait};
+use super::{Oid, security, settings, text, transaction};
+use pgrx::pg_sys::{self, Datum, ScanDirection};
+use serde_json::Value;
+use std::ffi::CStr;
+use std::ops::ControlFlow;
+
+const NAME: &CStr = c"vacuum_ext";
+
+/// Proof that the extension is installed, and that we act as its owner in a subtransaction.
+pub struct Store {
+    extension: Oid,
+    lock: Lock,
+}
+
+impl Store {
+    /// `Ok(None)` in a database without the extension. A cancel is raised, and any other error
+    /// is returned. Needs a snapshot that protects rows: not one of `each_vacuum`.
+    pub fn read<R>(body: impl FnOnce(&Store) -> R) -> Result<Option<R>, Error> {
+        Self::enter(Lock::Inspect, body)
+    }
+
+    /// As `read`. Like `ANALYZE`, it writes in a read-only transaction too.
+    pub fn write<R>(body: impl FnOnce(&Store) -> R) -> Result<Option<R>, Error> {
+        // The lock that an index takes is the one for changing rows.
+        Self::enter(Lock::Index, |store| {
+            // SAFETY: a variable of this process, which the subtransaction's end restores.
+            unsafe { pg_sys::XactReadOnly = false };
+            body(store)
+        })
+    }
+
+    fn enter<R>(lock: Lock, body: impl FnOnce(&Store) -> R) -> Result<Option<R>, Error> {
+        // Without the schema there is no extension, and this is the cheaper lookup.
+        // SAFETY: a catalog lookup by a C string.
+        if unsafe { pg_sys::get_namespace_oid(NAME.as_ptr(), true) } == pg_sys::InvalidOid {
+            return Ok(None);
+        }
+        let run = || {
+            // SAFETY: as above.
+            let extension = unsafe { pg_sys::get_extension_oid(NAME.as_ptr(), true) };
+            let store = Store { extension, lock };
+            let owner = store.open(c"run_id", Lock::Inspect)?.form().relowner;
+            Some(security::as_role(owner, || body(&store)))
+        };
+        // SAFETY: reads this process's state.
+        if unsafe { pg_sys::IsInParallelMode() } {
+            return Ok(None);
+        }
+        match transaction::attempt(run) {
+            Err(error) if error.code == Code::ERRCODE_QUERY_CANCELED => error.raise(),
+            result => result,
+        }
+    }
+
+    /// `None` unless the relation is the extension's: anybody may create a schema of this name.
+    fn open(&self, name: &CStr, lock: Lock) -> Option<Relation> {
+        // SAFETY: catalog lookups by C strings and by value.
+        let (oid, extension) = unsafe {
+            let schema = pg_sys::get_namespace_oid(NAME.as_ptr(), true);
+            let oid = pg_sys::get_relname_relid(name.as_ptr(), schema);
+            (oid, pg_sys::getExtensionOfObject(pg_sys::RelationRelationId, oid))
+        };
+        (extension != pg_sys::InvalidOid && extension == self.extension).then(|| {
+            Relation::open(oid, lock, Wait::No).unwrap_or_else(|_| {
+                let message = format!("vacuum_ext.{} is locked", name.to_string_lossy());
+                let hint = "Look in pg_locks for who holds it.";
+                Error::new(Code::ERRCODE_LOCK_NOT_AVAILABLE, message, hint).raise()
+            })
+        })
+    }
+
+    fn require(&self, name: &CStr, lock: Lock) -> Relation {
+        self.open(name, lock).unwrap_or_else(|| altered(&name.to_string_lossy()).raise())
+    }
+
+    pub fn next_run_id(&self) -> i64 {
+        let sequence = self.require(c"run_id", Lock::Index);
+        let next = Oid::from(pg_sys::F_NEXTVAL);
+        // SAFETY: calls `nextval(regclass)`, which returns a bigint.
+        unsafe { pg_sys::OidFunctionCall1Coll(next, pg_sys::InvalidOid, sequence.oid().into()) }
+            .value() as i64
+    }
+
+    pub fn log(&self, name: &CStr) -> Log {
+        let table = self.require(name, self.lock);
+        if self.lock != Lock::Inspect {
+            table.keep_lock();
+        }
+        // SAFETY: the table is open. The call for its indexes fills in the key's OID.
+        let (columns, key) = unsafe {
+            let shape = pgrx::PgTupleDesc::from_pg_unchecked((*table.raw()).rd_att);
+            let columns: Vec<_> = shape.iter().map(|c| (c.name().to_owned(), c.atttypid)).collect();
+            let indexes = pg_sys::RelationGetIndexList(table.raw());
+            // The server's way to insert without SQL cannot maintain just any index.
+            let is_alone = indexes.as_ref().is_some_and(|list| list.length == 1);
+            (columns, is_alone.then(|| (*table.raw()).rd_pkindex))
+        };
+        let key = key.and_then(|key| Relation::open(key, self.lock, Wait::No).ok());
+        let types = [pg_sys::OIDOID, pg_sys::INT8OID, pg_sys::INT8OID];
+        match key.filter(|_| columns.iter().map(|column| column.1).take(3).eq(types)) {
+            Some(key) => Log { key, table, columns },
+            None => altered(&name.to_string_lossy()).raise(),
+        }
+    }
+}
+
+fn altered(name: &str) -> Error {
+    Error::new(
+        Code::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+        format!("vacuum_ext.{name} has been altered, or its index is locked"),
+        "Undo the change, or drop and create the extension.",
+    )
+}
+
+/// A table whose first columns and primary key are `relid`, `number` and `run_id`.
+pub struct Log {
+    key: Relation,
+    table: Relation,
+    columns: Vec<(String, Oid)>,
+}
+
+pub struct Entry<'a> {
+    log: &'a Log,
+    datums: Vec<Datum>,
+    nulls: Vec<bool>,
+    place: pg_sys::ItemPointerData,
+}
+
+impl Entry<'_> {
+    pub fn relation(&self) -> Oid {
+        Oid::from(self.datums[0].value() as u32)
+    }
+
+    fn number(&self) -> i64 {
+        self.datums[1].value() as i64
+    }
+
+    pub fn run_id(&self) -> i64 {
+        self.datums[2].value() as i64
+    }
+
+    /// The value of a `jsonb` column. Null if it has none that we can read.
+    pub fn json(&self, name: &str) -> Value {
+        let found = self.log.columns.iter().position(|c| c.0 == name && c.1 == pg_sys::JSONBOID);
+        let Some(at) = found.filter(|&at| !self.nulls[at]) else { return Value::Null };
+        let output = Oid::from(pg_sys::F_JSONB_OUT);
+        let json = transaction::in_scratch_memory(|| {
+            // SAFETY: the datum is jsonb, in a buffer that the scan has pinned.
+            unsafe { text::from_server(pg_sys::OidOutputFunctionCall(output, self.datums[at])) }
+        });
+        serde_json::from_str(&json).unwrap_or_default()
+    }
+}
+
+fn condition(column: i16, strategy: u32, function: u32, value: Datum) -> pg_sys::ScanKeyData {
+    let mut key = pg_sys::ScanKeyData::default();
+    // SAFETY: fills in a local.
+    unsafe { pg_sys::ScanKeyInit(&mut key, column, strategy as u16, function.into(), value) };
+    key
+}
+
+fn about(relation: Oid) -> pg_sys::ScanKeyData {
+    condition(1, pg_sys::BTEqualStrategyNumber, pg_sys::F_OIDEQ, relation.into())
+}
+
+impl Log {
+    /// Sees all that is committed by now, and takes no predicate lock.
+    fn scan<R>(
+        &self,
+        conditions: &mut [pg_sys::ScanKeyData],
+        direction: ScanDirection::Type,
+        mut visit: impl FnMut(&Entry) -> ControlFlow<R>,
+    ) -> Option<R> {
+        let (table, width) = (self.table.raw(), self.columns.len());
+        let (datums, nulls) = (vec![Datum::from(0); width], vec![true; width]);
+        let mut entry = Entry { log: self, datums, nulls, place: Default::default() };
+        // SAFETY: both relations are open, the arrays have a place for each column, and a row is
+        // used only until the next is fetched. After an error the abort ends the scan.
+        unsafe {
+            let (snapshot, count) = (&raw mut pg_sys::SnapshotSelfData, conditions.len() as i32);
+            let (key, conditions) = (self.key.raw(), conditions.as_mut_ptr());
+            let scan = pg_sys::systable_beginscan_ordered(table, key, snapshot, count, conditions);
+            let mut result = None;
+            while result.is_none()
+                && let Some(row) = pg_sys::systable_getnext_ordered(scan, direction).as_mut()
+            {
+                let (datums, nulls) = (entry.datums.as_mut_ptr(), entry.nulls.as_mut_ptr());
+                pg_sys::heap_deform_tuple(row, (*table).rd_att, datums, nulls);
+                entry.place = row.t_self;
+                result = visit(&entry).break_value();
+            }
+            pg_sys::systable_endscan_ordered(scan);
+            result
+        }
+    }
+
+    pub fn newest<R>(&self, relation: Oid, read: impl Fn(&Entry) -> R) -> Option<R> {
+        let backward = ScanDirection::BackwardScanDirection;
+        self.scan(&mut [about(relation)], backward, |entry| ControlFlow::Break(read(entry)))
+    }
+
+    /// The newest entry of each relation, at one descent of the index for each.
+    pub fn all_newest<R>(&self, read: impl Fn(&Entry) -> R) -> Vec<(Oid, R)> {
+        let mut found: Vec<(Oid, R)> = Vec::new();
+        loop {
+            super::check_for_interrupts();
+            let below = found.last().map(|(last, _)| {
+                condition(1, pg_sys::BTLessStrategyNumber, pg_sys::F_OIDLT, (*last).into())
+            });
+            let mut conditions = Vec::from_iter(below);
+            let take = |entry: &Entry| ControlFlow::Break((entry.relation(), read(entry)));
+            match self.scan(&mut conditions, ScanDirection::BackwardScanDirection, take) {
+                Some(next) => found.push(next),
+                None => return found,
+            }
+        }
+    }
+
+    /// Adds `row`, whose fields are matched to columns by name, and keeps the newest `keep`.
+    pub fn append(&self, relation: Oid, run_id: i64, row: &Value, keep: i64) {
+        transaction::in_scratch_memory(|| {
+            let number = self.newest(relation, |entry| entry.number()).unwrap_or(0) + 1;
+            if number > keep {
+                self.remove_up_to(relation, number - keep);
+            }
+            let key = [relation.into(), number.into(), run_id.into()].map(|datum| (datum, false));
+            let rest = self.columns[key.len()..].iter().map(|(name, kind)| match &row[name] {
+                Value::Null => (Datum::from(0), true),
+                time if *kind == pg_sys::TIMESTAMPTZOID => (to_datum(time, pg_sys::INT8OID), false),
+                value => (to_datum(value, *kind), false),
+            });
+            let (mut datums, mut nulls): (Vec<_>, Vec<_>) = key.into_iter().chain(rest).unzip();
+            // SAFETY: a datum of the right type for each column. The only index is the primary
+            // key, and no other run has this `run_id`, so its check finds nobody to wait for.
+            unsafe {
+                let (table, datums) = (self.table.raw(), datums.as_mut_ptr());
+                let row = pg_sys::heap_form_tuple((*table).rd_att, datums, nulls.as_mut_ptr());
+                pg_sys::CatalogTupleInsert(table, row);
+                pg_sys::CommandCounterIncrement();
+            }
+        });
+    }
+
+    pub fn remove_all(&self, relation: Oid) {
+        self.remove_up_to(relation, i64::MAX);
+    }
+
+    /// Passes over a row that another run is removing.
+    fn remove_up_to(&self, relation: Oid, number: i64) {
+        let old = condition(2, pg_sys::BTLessEqualStrategyNumber, pg_sys::F_INT8LE, number.into());
+        self.scan(&mut [about(relation), old], ScanDirection::ForwardScanDirection, |entry| {
+            let (mut place, mut failure) = (entry.place, pg_sys::TM_FailureData::default());
+            // SAFETY: the scan's pin keeps the row in its place.
+            unsafe {
+                let (command, no_check) = (pg_sys::GetCurrentCommandId(true), std::ptr::null_mut());
+                let (table, wait) = (self.table.raw(), false);
+                pg_sys::heap_delete(
+                    table,
+                    &mut place,
+                    command,
+                    no_check,
+                    wait,
+                    &mut failure,
+                    false,
+                );
+            }
+            ControlFlow::<()>::Continue(())
+        });
+    }
+}
+
+/// Lets the current transaction commit without waiting for the disk or for a standby.
+pub fn commit_lazily() {
+    settings::set(c"synchronous_commit", c"off", pg_sys::GucAction::GUC_ACTION_LOCAL);
+}
+
+/// Now, as a `timestamptz` column takes it: in microseconds.
+pub fn clock() -> i64 {
+    // SAFETY: reads the clock.
+    unsafe { pg_sys::GetCurrentTimestamp() }
+}
+
+/// Differs after `pg_upgrade`, after a restore from a dump, and on a logical replica.
+pub fn cluster_id() -> u64 {
+    // SAFETY: reads the control file's copy in shared memory.
+    unsafe { pg_sys::GetSystemIdentifier() }
+}
+
+/// An XID that is in use or past, with its epoch.
+pub fn widen(xid: crate::model::xid::Xid) -> u64 {
+    // SAFETY: reads the shared counter under its lock.
+    let next = unsafe { pg_sys::ReadNextFullTransactionId() }.value;
+    next.saturating_sub((next as u32).wrapping_sub(xid.0).into())
+}
