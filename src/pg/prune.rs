@@ -102,8 +102,7 @@ impl<'h> Pruner<'h> {
             && (!survey.freezable.is_empty() || found.has_xmax)
             && (prunes || (hints && self.hints_are_logged))
             && self.heap.needs_wal()
-            // SAFETY: reads the LSN of a locked page.
-            && unsafe { pg_sys::XLogCheckBufferNeedsBackup(page.buffer()) }
+            && gets_image(page)
     }
 
     /// False if the commit log denies a hint. Freezing would make that row visible for good, so
@@ -173,6 +172,25 @@ impl<'h> Pruner<'h> {
                 server::log_freed(self.heap, page, stubs);
             }
         });
+    }
+}
+
+/// Whether the page's next record will carry an image. The server answers, here and in its own
+/// pruning, from a copy of its state that a process refreshes only by logging something. Left at
+/// that, each participant's first page would stay unfrozen and hold `relfrozenxid` back.
+fn gets_image(page: &Locked<Cleanup>) -> bool {
+    let (mut redo, mut writes_images) = (0, false);
+    // SAFETY: no record is being built, and the one that is added has no effect at replay.
+    // The page whose LSN is read is locked.
+    unsafe {
+        pg_sys::GetRedoRecPtr();
+        pg_sys::GetFullPageWriteInfo(&mut redo, &mut writes_images);
+        if pg_sys::fullPageWrites && !writes_images {
+            pg_sys::XLogBeginInsert();
+            pg_sys::XLogRegisterData((&raw mut redo) as _, size_of_val(&redo) as _);
+            pg_sys::XLogInsert(pg_sys::RmgrIds::RM_XLOG_ID as u8, pg_sys::XLOG_NOOP as u8);
+        }
+        pg_sys::XLogCheckBufferNeedsBackup(page.buffer())
     }
 }
 
