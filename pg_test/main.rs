@@ -2,5 +2,16 @@
 
 pub mod support;
 
+mod bad_input;
+mod failsafe;
+mod finish;
 mod history;
+mod indexes;
 mod oracles;
+mod owner;
+mod pruning;
+mod relations;
+mod scan;
+mod split_btree;
+mod wal;
+mod workers;

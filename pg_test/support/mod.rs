@@ -46,7 +46,7 @@ pub const MANY_ROUNDS: &str = "
     CREATE TABLE t (id int PRIMARY KEY, k int, pad text);
     ALTER TABLE t ALTER pad SET STORAGE plain;
     INSERT INTO t SELECT i, i % 100, CASE WHEN i % 510 < 60 THEN repeat('x', 4000) END
-    FROM generate_series(1, 30000) i;
+    FROM generate_series(1, 45000) i;
     CREATE INDEX t_k ON t (k);
     DELETE FROM t WHERE id % 2 = 1";
 

@@ -74,18 +74,16 @@ impl Session {
         self.text(&format!("SELECT oracle.fingerprint('{table}')"))
     }
 
-    /// Waits until no parallel worker is left, and asserts that no vacuum holds or reports anything.
+    /// Waits until no worker, vacuum lock or progress entry is left. The server sends an error
+    /// to the client before it cleans up.
     #[track_caller]
     pub fn assert_nothing_left(&self) {
         self.wait_until(
-            "SELECT count(*) = 0 FROM pg_stat_activity WHERE backend_type = 'parallel worker'",
+            "SELECT NOT EXISTS (
+                 SELECT FROM pg_stat_activity WHERE backend_type = 'parallel worker' UNION ALL
+                 SELECT FROM pg_stat_progress_vacuum UNION ALL
+                 SELECT FROM pg_locks WHERE mode = 'ShareUpdateExclusiveLock')",
         );
-        let left = self.column(
-            "SELECT 'progress of ' || pid FROM pg_stat_progress_vacuum UNION ALL
-             SELECT 'lock on ' || relation::regclass FROM pg_locks
-             WHERE mode = 'ShareUpdateExclusiveLock' AND relation IS NOT NULL",
-        );
-        assert_none("the server", &left);
     }
 }
 

@@ -90,7 +90,8 @@ impl Comparison<'_> {
     pub fn of(self, original: &Cluster, check: impl Fn(&Session, &[Row])) {
         let core_cluster = original.twin();
         let core = core_cluster.connect();
-        core.run(&format!("{}; VACUUM ({}) t", self.prelude, self.options));
+        core.run(self.prelude);
+        core.core_vacuum(&format!("({}) t", self.options));
         for workers in [0, 1, 3] {
             eprintln!("With {workers} workers:");
             let cluster = original.twin();
@@ -127,10 +128,23 @@ impl Cluster {
 }
 
 impl Session {
+    /// Core's `VACUUM arguments` behind a snapshot, as `vacuum` is behind its caller's. Otherwise
+    /// an XID that core spends on one heap would give it a newer horizon for the next.
+    #[track_caller]
+    pub fn core_vacuum(&self, arguments: &str) {
+        let snapshot = self.old_snapshot();
+        self.run(&format!("VACUUM {arguments}"));
+        snapshot.run("COMMIT");
+    }
+
     /// How line pointers, freezing, map bits, free space, `pg_class` and statistics differ from
     /// those of the same table in `core`.
     pub fn differences(&self, core: &Session, table: &str, likeness: Likeness) -> Vec<String> {
-        let (ours, core) = (self.state(table), core.state(table));
+        let (mut ours, core) = (self.state(table), core.state(table));
+        // Core forgets the stubs that it leaves. We count them, so that autovacuum comes back.
+        for ((_, heap), dead) in ours.iter_mut().filter(|(key, _)| key.0 == "n_dead_tup") {
+            *dead = (dead.parse::<i64>().unwrap() - self.stubs(heap)).to_string();
+        }
         let keys: BTreeSet<_> = ours.keys().chain(core.keys()).collect();
         let difference = |key: &(String, String)| {
             let (ours, core) = (ours.get(key), core.get(key));

@@ -1,0 +1,56 @@
+//! Near wraparound only freezing matters (invariant G2).
+
+use crate::support::{BLOATED, Cluster, Row, Session};
+
+/// The failsafe sets in at 105% of `autovacuum_freeze_max_age`. The server looks whether to start
+/// autovacuum only at XID 131,072, or when a vacuum ends.
+const XIDS_TO_FAILSAFE: u32 = 106_000;
+
+/// Ages the table past the failsafe when the run is at `point`, or before it. Returns the report,
+/// and a session whose lock keeps the anti-wraparound autovacuum from changing what we did.
+fn age_at(point: Option<&str>, settings: &str, workers: u32) -> (Cluster, Session, Row) {
+    let cluster = Cluster::with(&["autovacuum_freeze_max_age = 100000", "vacuum_failsafe_age = 0"]);
+    let (db, other) = (cluster.connect(), cluster.connect());
+    db.run(&format!("{BLOATED}; DELETE FROM t WHERE id > 8000; {settings}"));
+    let (pause, end) = (point.map(|point| db.pause_at(point)), db.pause_at("relstats"));
+    if pause.is_none() {
+        other.burn_xids(XIDS_TO_FAILSAFE);
+    }
+    let run = db.spawn_vacuum(&format!("'t', strategy => 'complete', workers => {workers}"));
+    if let Some(pause) = pause {
+        pause.reached();
+        other.burn_xids(XIDS_TO_FAILSAFE);
+        pause.release();
+    }
+    end.reached();
+    let lock = other.spawn("BEGIN; LOCK t IN SHARE UPDATE EXCLUSIVE MODE");
+    cluster.connect().wait_until_blocked(&other);
+    end.release();
+    let report = run.row();
+    lock.rows();
+
+    assert!(db.notices().iter().any(|n| n.severity == "WARNING" && n.message.contains("failsafe")));
+    assert_eq!((other.stored("t"), other.stubs("t"), other.pages("t")), (5334, 4266, 240));
+    other.assert_intact("t");
+    (cluster, other, report)
+}
+
+#[test]
+fn an_old_table_is_frozen_with_no_index_work_and_no_throttle() {
+    let throttle = "SET vacuum_cost_delay = 100; SET vacuum_cost_limit = 1";
+    let (_cluster, db, report) = age_at(None, throttle, 2);
+    assert_eq!((report.int("delay_ms"), db.entries("t_pkey")), (0, 9600));
+    assert!(db.class("t", "age(relfrozenxid)").parse::<u32>().unwrap() <= 50_010);
+}
+
+#[test]
+fn a_table_that_ages_during_the_scan_is_scanned_to_its_end() {
+    let (_cluster, db, report) = age_at(Some("scan_page@100"), "", 2);
+    assert_eq!((report.int("pages_scanned"), db.entries("t_pkey")), (240, 9600));
+}
+
+#[test]
+fn a_table_that_ages_between_indexes_keeps_its_stubs() {
+    let (_cluster, db, _) = age_at(Some("index"), "", 0);
+    assert_eq!((db.entries("t_pkey") == 5334) as u8 + (db.entries("t_k") == 5334) as u8, 1);
+}

@@ -1,0 +1,245 @@
+//! The scan beside other backends: writers, lockers, pins and horizons (invariants S1 to S5, S7).
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+
+use crate::support::{BLOATED, Cluster, Likeness, Session, Twins};
+
+const FREEZE: &str = "'t', \"freeze\" => true, strategy => 'complete'";
+
+#[test]
+fn an_old_writer_that_extends_the_table_holds_relfrozenxid_back() {
+    let cluster = Cluster::start();
+    let (db, writer) = (cluster.connect(), cluster.connect());
+    db.run(BLOATED);
+    writer.run("BEGIN");
+    let xid = writer.text("SELECT pg_current_xact_id()");
+    db.burn_xids(10);
+    let pause = db.pause_at("planned");
+    let run = db.spawn_vacuum(&format!("{FREEZE}, workers => 2"));
+    pause.reached();
+    writer.run(
+        "INSERT INTO t SELECT -i, i, repeat('x', 200) FROM generate_series(1, 2000) i; COMMIT",
+    );
+    pause.release();
+    assert!(run.row().int("pages") < db.pages("t"));
+    assert_eq!(db.class("t", "relfrozenxid"), xid);
+    db.assert_sound("t");
+}
+
+#[test]
+fn workers_whose_horizon_is_older_than_the_leaders_still_prune() {
+    let primary = Cluster::start();
+    let db = primary.connect();
+    let standby = primary.standby(&["max_standby_streaming_delay = -1"]);
+    let on_standby = standby.connect();
+    let _snapshot = on_standby.old_snapshot();
+    db.run(BLOATED);
+    let [planned, leader, workers] =
+        ["planned", "leader/scan_page", "worker/scan_page"].map(|point| db.pause_at(point));
+    let run = db.spawn_vacuum(&format!("{FREEZE}, workers => 2"));
+    planned.reached();
+    on_standby.run("ALTER SYSTEM SET hot_standby_feedback = on; SELECT pg_reload_conf()");
+    primary.connect().wait_until("SELECT age(backend_xmin) > 3 FROM pg_stat_replication");
+    planned.release();
+    workers.reached_by(2);
+    workers.release();
+    leader.release();
+    run.rows();
+    assert_eq!((db.stored("t"), db.map_bits("t")), (6400, (240, 240)));
+    db.assert_sound("t");
+}
+
+#[test]
+fn workers_whose_horizon_is_newer_mark_pages_by_the_leaders() {
+    let cluster = Cluster::start();
+    let db = cluster.connect();
+    let snapshot = db.old_snapshot();
+    db.run(BLOATED);
+    let [planned, workers] = ["planned", "worker/scan_page"].map(|point| db.pause_at(point));
+    let leader = db.pause_at("leader/scan_page");
+    let run = db.spawn_vacuum(&format!("{FREEZE}, workers => 1"));
+    planned.reached();
+    snapshot.run("COMMIT");
+    planned.release();
+    workers.reached();
+    workers.release();
+    leader.release();
+    run.rows();
+    assert_eq!(db.map_bits("t"), (0, 0));
+    db.assert_sound("t");
+}
+
+#[test]
+fn inserts_that_abort_all_the_time_do_no_harm() {
+    let cluster = Cluster::start();
+    let (db, writer) = (cluster.connect(), cluster.connect());
+    db.run("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t SELECT generate_series(1, 1000)");
+    db.run("SELECT pg_advisory_lock(1)");
+    let writing = writer.spawn(
+        "DO $$ BEGIN WHILE NOT pg_try_advisory_lock(1) LOOP
+             INSERT INTO t SELECT -i FROM generate_series(1, 20) i; ROLLBACK;
+         END LOOP; END $$",
+    );
+    let (mut runs, mut removed) = (0, 0);
+    while runs < 30 || removed < 1000 {
+        let arguments = format!("{FREEZE}, truncate => false, workers => {}", runs % 2);
+        removed += db.vacuum(&arguments).int("tuples_removed");
+        runs += 1;
+    }
+    db.run("SELECT pg_advisory_unlock(1)");
+    writing.rows();
+    assert_eq!(db.int("SELECT count(*) FROM t"), 1000);
+    db.assert_sound("t");
+}
+
+#[test]
+fn a_pinned_page_is_not_pruned_but_its_stubs_and_xids_count() {
+    let stubs = "VACUUM (INDEX_CLEANUP off) t; DELETE FROM t WHERE id % 3 = 1";
+    let cluster = Cluster::without_page_images();
+    cluster.connect().run(&format!("{BLOATED}; {stubs}"));
+    let twins = Twins::of(cluster);
+    let xmin = twins.ours.text("SELECT xmin FROM t WHERE ctid = '(0,2)'");
+    let cursors = twins.both().map(|db| {
+        db.run("SET vacuum_freeze_min_age = 0");
+        db.open_cursor("SELECT * FROM t WHERE ctid = '(0,2)'")
+    });
+    twins.core.run("VACUUM (INDEX_CLEANUP on) t");
+    twins.ours.vacuum("'t', workers => 1, strategy => 'complete'");
+    twins.assert_alike("t", Likeness::Exact);
+    assert_eq!((twins.ours.stored("t"), twins.ours.stubs("t")), (3200 + 14, 0));
+    assert_eq!(twins.ours.class("t", "relfrozenxid"), xmin);
+    cursors[1].run("COMMIT");
+    twins.ours.assert_sound("t");
+}
+
+/// Pins a page in each of four ranges.
+fn pin_old_pages(db: &Session) -> [Session; 4] {
+    db.run(BLOATED);
+    [0, 70, 140, 239].map(|block| {
+        db.open_cursor(&format!("SELECT * FROM t WHERE ctid IN ('({block},1)', '({block},2)')"))
+    })
+}
+
+const PAGES_TO_FREEZE: &str =
+    "SELECT count(DISTINCT block) FROM oracle.items('t') WHERE NOT frozen";
+
+#[test]
+fn an_aggressive_run_does_the_other_pages_and_waits_for_the_pinned_ones() {
+    for workers in [0, 3] {
+        let cluster = Cluster::start();
+        let (db, other) = (cluster.connect(), cluster.connect());
+        let cursors = pin_old_pages(&db);
+        let run = db.spawn_vacuum(&format!("{FREEZE}, workers => {workers}"));
+        other.wait_until(&format!("SELECT ({PAGES_TO_FREEZE}) = 4"));
+        for cursor in cursors {
+            cursor.run("COMMIT");
+        }
+        assert!(run.row().is("relfrozenxid_advanced"));
+        assert_eq!(db.map_bits("t"), (240, 240));
+        db.assert_sound("t");
+    }
+}
+
+#[test]
+fn a_wait_for_a_pin_can_be_cancelled() {
+    let cluster = Cluster::start();
+    let (db, other) = (cluster.connect(), cluster.connect());
+    let _cursors = pin_old_pages(&db);
+    let before = db.class("t", "relfrozenxid");
+    let run = db.spawn_vacuum(&format!("{FREEZE}, workers => 3"));
+    other.wait_until(&format!("SELECT ({PAGES_TO_FREEZE}) = 4"));
+    other.cancel(&db);
+    assert_eq!(run.error().code, "57014");
+    db.assert_nothing_left();
+    assert_eq!(db.class("t", "relfrozenxid"), before);
+    db.assert_intact("t");
+}
+
+#[test]
+fn workers_replace_multixacts_and_the_live_locks_still_block() {
+    let cluster = Cluster::start();
+    let db = cluster.connect();
+    db.run(BLOATED);
+    let [finished, first, second] = [(); 3].map(|()| {
+        let locker = cluster.connect();
+        locker.run("BEGIN; SELECT count(*) FROM (SELECT FROM t FOR SHARE) locked");
+        locker
+    });
+    finished.run("COMMIT");
+    db.hold_both_at("scan_page", &format!("{FREEZE}, workers => 3")).release().rows();
+
+    let members = "SELECT DISTINCT (SELECT count(*) FROM pg_get_multixact_members(t_xmax))
+                   FROM oracle.items('t') WHERE lp_flags = 1";
+    assert_eq!(db.column(members), ["2"]);
+    let lockable = "SELECT count(*) FROM (SELECT FROM t FOR UPDATE SKIP LOCKED) locked";
+    for locker in [first, second] {
+        assert_eq!(db.int(lockable), 0);
+        locker.run("COMMIT");
+    }
+    db.assert_intact("t");
+    assert_eq!(db.int(lockable), 6400);
+}
+
+#[test]
+fn workers_create_and_extend_the_maps_side_by_side() {
+    let mut cluster = Cluster::without_checksums(&[]);
+    let db = cluster.connect();
+    db.run("CREATE TABLE t AS SELECT generate_series(1, 100) id; DELETE FROM t WHERE id > 50");
+    let path = cluster.data().join(db.file("t"));
+    cluster.stop();
+    // A sparse file that needs three pages of the visibility map, with rows every 1,000 blocks.
+    let page = fs::read(&path).unwrap();
+    let file = File::options().write(true).open(&path).unwrap();
+    for block in (0..=66_000).step_by(1000) {
+        file.write_all_at(&page, block * 8192).unwrap();
+    }
+    cluster.launch_with(&[]);
+
+    let db = cluster.connect();
+    assert_eq!(db.int("SELECT oracle.pages('t', 'vm') + oracle.pages('t', 'fsm')"), 0);
+    db.hold_both_at("scan_page", &format!("{FREEZE}, workers => 3")).release().rows();
+    assert_eq!(db.map_bits("t"), (67, 67));
+    assert_eq!(db.int("SELECT count(*) FROM pg_freespace('t') WHERE avail > 5000"), 66_001);
+    assert_eq!(db.int("SELECT count(*) FROM pg_check_frozen('t')"), 0);
+    assert_eq!(db.class("t", "reltuples"), "3350");
+}
+
+#[test]
+fn a_row_older_than_relfrozenxid_is_reported_with_its_table_and_block() {
+    let cluster = Cluster::start();
+    let db = cluster.connect();
+    db.run(&format!("{BLOATED}; VACUUM FREEZE t; UPDATE t SET k = 0 WHERE ctid = '(100,1)'"));
+    db.run("UPDATE pg_class SET relfrozenxid = pg_current_xact_id()::xid WHERE relname = 't'");
+    for workers in [0, 2] {
+        let error = db.spawn_vacuum(&format!("{FREEZE}, workers => {workers}")).error();
+        assert_eq!(error.code, "XX001");
+        assert!(error.detail.contains("block 100 of public.t"), "{error:?}");
+    }
+}
+
+#[test]
+fn map_bits_that_claim_too_much_are_corrected() {
+    let mut cluster = Cluster::start();
+    let db = cluster.connect();
+    db.run(&format!("{BLOATED}; VACUUM FREEZE t; CHECKPOINT"));
+    let path = cluster.data().join(db.file("t") + "_vm");
+    let stale = fs::read(&path).unwrap();
+    db.run(
+        "DELETE FROM t WHERE id = 1;
+         BEGIN; DELETE FROM t WHERE id = 5000; PREPARE TRANSACTION 'open'",
+    );
+    cluster.stop();
+    fs::write(path, stale).unwrap();
+    cluster.launch_with(&[]);
+
+    let db = cluster.connect();
+    db.vacuum("'t', disable_page_skipping => true, strategy => 'complete', workers => 1");
+    assert_eq!(db.notices().iter().filter(|notice| notice.code == "XX001").count(), 2);
+    assert_eq!(
+        db.column("SELECT blkno FROM pg_visibility_map('t') WHERE NOT all_visible"),
+        ["124"]
+    );
+    db.run("COMMIT PREPARED 'open'");
+    db.assert_sound("t");
+}

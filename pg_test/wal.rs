@@ -1,0 +1,178 @@
+//! What we log: replay after a crash and on a stock standby, and conflicts (invariants S6, S9).
+
+use std::fs::File;
+use std::io::Write;
+
+use crate::support::{BLOATED, Cluster, Session};
+
+/// Everything about the pages that WAL must carry.
+fn layout(db: &Session) -> Vec<String> {
+    db.column(
+        "SELECT concat_ws(' ', aspect, place, value) FROM oracle.state('t')
+         WHERE place LIKE '% block %' AND aspect <> 'free' OR aspect IN ('page types', 'size')
+         ORDER BY 1",
+    )
+}
+
+/// Runs `work`, and asserts that a standby and crash recovery both arrive at the primary's pages.
+fn assert_replays(mut primary: Cluster, work: impl FnOnce(&mut Cluster)) {
+    let standby = primary.stock_standby(&[]);
+    work(&mut primary);
+    let expected = layout(&primary.connect());
+    standby.catch_up(&primary);
+    primary.crash();
+    for db in [standby.connect(), primary.connect()] {
+        assert!(layout(&db) == expected, "replay gave other pages");
+        db.assert_intact("t");
+    }
+    primary.connect().assert_sound("t");
+}
+
+fn every_kind_of_record(cluster: &mut Cluster) {
+    let db = cluster.connect();
+    db.run(BLOATED);
+    db.run(
+        "UPDATE t SET pad = '' WHERE id % 10 = 1;
+         DELETE FROM t WHERE id > 8000 OR id BETWEEN 2000 AND 4000; CHECKPOINT;
+         SET min_parallel_index_scan_size = 0; SET wal_consistency_checking = 'all'",
+    );
+    let first = "'t', workers => 2, strategy => 'complete', last_block => 150";
+    db.hold_both_at("scan_page", first).release().rows();
+    db.vacuum("'t', workers => 2, strategy => 'complete', \"freeze\" => true");
+    let pages = db.pages("t");
+    assert_eq!(db.map_bits("t"), (pages, pages));
+}
+
+#[test]
+fn replay_gives_the_same_pages_with_checksums() {
+    assert_replays(Cluster::start(), every_kind_of_record);
+}
+
+#[test]
+fn replay_gives_the_same_pages_without_checksums() {
+    assert_replays(Cluster::without_checksums(&[]), every_kind_of_record);
+}
+
+#[test]
+fn replay_needs_no_page_images() {
+    assert_replays(Cluster::without_page_images(), |cluster| {
+        let db = cluster.connect();
+        db.run(&format!("{BLOATED}; DELETE FROM t WHERE id > 8000; CHECKPOINT"));
+        db.vacuum("'t', workers => 1, \"freeze\" => true");
+    });
+}
+
+#[test]
+fn an_empty_page_that_was_never_logged_is_logged_before_its_map_bit() {
+    assert_replays(Cluster::without_checksums(&[]), |cluster| {
+        let db = cluster.connect();
+        db.run("CREATE TABLE t AS SELECT 1 id");
+        let path = cluster.data().join(db.file("t"));
+        cluster.stop();
+        // As a crash leaves an extension: a zero page, and one with nothing but a header.
+        let mut pages = [0; 2 * 8192];
+        let header = [24u16, 8192, 8192, 8192 + 4].map(u16::to_ne_bytes).concat();
+        pages[8192 + 12..][..8].copy_from_slice(&header);
+        File::options().append(true).open(path).unwrap().write_all(&pages).unwrap();
+        cluster.launch_with(&[]);
+        let db = cluster.connect();
+        db.vacuum("'t', truncate => false");
+        let pages = db.column(
+            "SELECT (all_visible, pg_freespace('t', blkno) > 8000) FROM pg_visibility('t')",
+        );
+        assert_eq!(pages, ["(t,t)", "(f,t)", "(t,t)"]);
+    });
+}
+
+#[test]
+fn a_page_marked_all_visible_is_written_out() {
+    let mut cluster = Cluster::without_checksums(&[]);
+    let db = cluster.connect();
+    // With the hints already on disk, the page's flag is the only change.
+    db.run("CREATE TABLE t AS SELECT generate_series(1, 1000); SELECT count(*) FROM t; CHECKPOINT");
+    db.vacuum("'t'");
+    cluster.restart();
+    let db = cluster.connect();
+    assert_eq!(db.map_bits("t").0, 5);
+    db.assert_intact("t");
+}
+
+#[test]
+fn a_crash_in_any_step_leaves_a_sound_table() {
+    let mut cluster = Cluster::with(&["min_parallel_index_scan_size = 0"]);
+    cluster.connect().run(&format!("{BLOATED}; DELETE FROM t WHERE id > 8000; CHECKPOINT"));
+    for point in ["scan_page@100", "btree_page@9", "indexes_done", "reap_page@100", "relstats"] {
+        let db = cluster.connect();
+        let pause = db.pause_at(point);
+        let run = db.spawn_vacuum("'t', workers => 2, strategy => 'complete'");
+        pause.reached();
+        cluster.connect().flush_wal();
+        cluster.crash();
+        run.error();
+        cluster.connect().assert_intact("t");
+    }
+    let db = cluster.connect();
+    assert_eq!((db.stored("t"), db.stubs("t")), (5334, 0));
+    db.assert_sound("t");
+}
+
+/// What a standby's snapshot from before `change` counts after our vacuum, unless it is cancelled.
+fn old_standby_count(primary: Cluster, change: &str, arguments: &str, inject: &str) -> Option<i64> {
+    let db = primary.connect();
+    db.run("CREATE TABLE t AS SELECT generate_series(1, 2000) id; CREATE INDEX ON t (id)");
+    db.run("VACUUM FREEZE t");
+    let standby = primary.stock_standby(&["max_standby_streaming_delay = 0"]);
+    standby.catch_up(&primary);
+    let reader = standby.connect().old_snapshot();
+    db.run(&format!("{change}; CHECKPOINT; SET vacuum_ext.inject = '{inject}'"));
+    db.vacuum(arguments);
+    standby.catch_up(&primary);
+    let count = reader.try_run("SELECT count(*) FROM t").ok().map(|rows| rows[0].int("count"));
+    assert_eq!(count.is_none(), standby.log().contains("row versions that must be removed"));
+    count
+}
+
+const DELETE_HALF: &str = "DELETE FROM t WHERE id % 2 = 0";
+const INSERT_MORE: &str = "INSERT INTO t SELECT generate_series(1, 1000)";
+
+#[test]
+fn an_old_standby_snapshot_conflicts_with_pruning() {
+    assert_eq!(old_standby_count(Cluster::start(), DELETE_HALF, "'t'", ""), None);
+}
+
+#[test]
+fn a_prune_record_without_a_horizon_is_noticed() {
+    let count = old_standby_count(Cluster::start(), DELETE_HALF, "'t'", "bug_no_conflict=on");
+    assert_eq!(count, Some(1000));
+}
+
+#[test]
+fn an_old_standby_snapshot_conflicts_with_map_bits() {
+    // Nothing is frozen, so the map's record alone must conflict.
+    let primary = Cluster::without_page_images;
+    assert_eq!(old_standby_count(primary(), INSERT_MORE, "'t'", ""), None);
+    let after_reap = "INSERT INTO t VALUES (0); BEGIN; INSERT INTO t VALUES (0); ROLLBACK";
+    assert_eq!(old_standby_count(primary(), after_reap, "'t', strategy => 'complete'", ""), None);
+}
+
+#[test]
+fn an_old_standby_snapshot_conflicts_with_freezing() {
+    // The open transaction keeps the page from becoming all-visible.
+    let change =
+        "INSERT INTO t VALUES (0); BEGIN; INSERT INTO t VALUES (0); PREPARE TRANSACTION 'p'";
+    assert_eq!(old_standby_count(Cluster::start(), change, "'t', \"freeze\" => true", ""), None);
+    assert_eq!(old_standby_count(Cluster::start(), INSERT_MORE, "'t'", ""), None);
+}
+
+#[test]
+fn a_record_left_out_is_noticed() {
+    let primary = Cluster::without_checksums(&[]);
+    let standby = primary.stock_standby(&[]);
+    let db = primary.connect();
+    db.run(BLOATED);
+    db.inject("bug_missing_wal=on");
+    db.vacuum("'t'");
+    standby.catch_up(&primary);
+    assert!(layout(&standby.connect()) != layout(&db));
+    assert!(standby.connect().damage("t")[0].ends_with("is not all-visible"));
+}
