@@ -13,5 +13,6 @@ mod pruning;
 mod relations;
 mod scan;
 mod split_btree;
+mod torture;
 mod wal;
 mod workers;

@@ -1,0 +1,122 @@
+//! The random statements: a vacuum with its settings, and a writer's transaction.
+
+use super::dice::Dice;
+
+/// A table of `schema.sql`, and the number of rows that the writers keep in it.
+pub type Table = (&'static str, u32);
+
+/// Some writers hold this advisory lock, and some vacuums wait for it at every page. So rows
+/// change and leaves split in the middle of a step, however short the step is.
+const TURN: u32 = 1;
+
+const POINTS: [&str; 12] = [
+    "planned",
+    "worker_start",
+    "scan_page@3",
+    "scan_done",
+    "index",
+    "btree_page@5",
+    "btree_finish",
+    "indexes_done",
+    "reap_page@3",
+    "index_cleanup",
+    "truncate",
+    "relstats",
+];
+
+/// Each argument is given once in so many runs, with one of its values.
+const ARGUMENTS: [(&str, u64, &[&str]); 15] = [
+    ("workers", 1, &["NULL", "0", "0", "1", "1", "2", "3"]),
+    ("strategy", 1, &["'auto'", "'complete'", "'complete'", "'selective'", "'heap_only'"]),
+    ("\"freeze\"", 4, &["true"]),
+    ("disable_page_skipping", 8, &["true"]),
+    ("skip_locked", 8, &["true"]),
+    ("and_analyze", 25, &["true"]),
+    ("truncate", 4, &["false"]),
+    ("process_toast", 8, &["false"]),
+    ("maintenance_work_mem", 2, &["'64kB'"]),
+    ("buffer_usage_limit", 4, &["'0'", "'128kB'", "'1MB'"]),
+    ("time_budget", 6, &["'1ms'", "'5ms'", "'20ms'", "'80ms'", "'1min'"]),
+    ("yield_to_locks", 3, &["true"]),
+    ("cost_delay_ms", 8, &["0.1", "1"]),
+    ("cost_mode", 2, &["'divided'"]),
+    ("hint_bits", 3, &["'always'"]),
+];
+
+pub fn vacuum(dice: &mut Dice, tables: &[Table]) -> String {
+    let table = match dice.below(16) {
+        0 => "ledger",
+        1 => dice.pick(&["pg_class", "pg_statistic"]),
+        _ => dice.pick(tables).0,
+    };
+    let mut arguments = format!("'{table}'");
+    for (name, chances, values) in ARGUMENTS {
+        if dice.one_in(chances) {
+            arguments += &format!(", {name} => {}", dice.pick(values));
+        }
+    }
+    if dice.one_in(6) {
+        let first = dice.below(30);
+        let last = first + dice.below(50);
+        arguments += &format!(", first_block => {first}, last_block => {last}");
+    }
+    match dice.one_in(2) {
+        true => format!("SELECT * FROM vacuum_ext.vacuum({arguments})"),
+        false => format!("CALL vacuum_ext.run({arguments})"),
+    }
+}
+
+/// Ends a participant at some point of the next vacuum, if it gets there.
+pub fn fault(dice: &mut Dice, action: &str) -> String {
+    let who = dice.pick(&["", "", "leader/", "worker/"]);
+    format!("{who}{}={action}", dice.pick(&POINTS))
+}
+
+pub fn settings(dice: &mut Dice, faults: &str) -> String {
+    let waits = dice.pick(&[
+        &[][..],
+        &["btree_page", "btree_finish"],
+        &["scan_page", "reap_page"],
+        &["planned", "scan_done", "index", "indexes_done", "truncate"],
+    ]);
+    let waits: String = waits.iter().map(|point| format!("{point}=wait({TURN}), ")).collect();
+    format!(
+        "SET vacuum_ext.inject = '{waits}{faults}'; SET min_parallel_index_scan_size = {};
+         SET vacuum_freeze_min_age = {}; SET vacuum_freeze_table_age = {};
+         SET vacuum_multixact_freeze_min_age = {}",
+        dice.pick(&[0, 0, 0, 64]),
+        dice.pick(&[0, 20, 50_000_000]),
+        dice.pick(&[100, 150_000_000]),
+        dice.pick(&[0, 5_000_000]),
+    )
+}
+
+/// The statements of a transaction, less its end.
+pub fn transaction(dice: &mut Dice, tables: &[Table], writer: usize) -> Vec<String> {
+    let (table, size) = dice.pick(tables);
+    let seed = dice.below(1_000_000) as f64 / 1e6;
+    let mut statements = vec![format!(
+        "BEGIN; SELECT setseed({seed});
+         UPDATE ledger SET commits = commits + 1 WHERE name = '{table}' AND writer = {writer}"
+    )];
+    if dice.one_in(2) {
+        statements.push(format!("SELECT pg_try_advisory_xact_lock({TURN})"));
+    }
+    if dice.one_in(5) {
+        let query = dice.pick(&["* FROM {}", "id FROM {} ORDER BY id", "key FROM {} ORDER BY key"]);
+        let (query, skip) = (query.replace("{}", table), dice.below(size.into()));
+        statements.push(format!("DECLARE c CURSOR FOR SELECT {query}; MOVE {skip} c"));
+    }
+    for _ in 0..=dice.below(2) {
+        let action =
+            dice.pick(&["resize", "resize", "resize", "update", "rekey", "share", "key share"]);
+        let write = format!("CALL write('{table}', {writer}, '{action}', {size})");
+        statements.push(match dice.below(8) {
+            0 => format!("SAVEPOINT s; {write}; ROLLBACK TO s"),
+            // The row locks of a transaction and of its subtransaction make a multixact.
+            1 | 2 => format!("SAVEPOINT s; {write}"),
+            _ => write,
+        });
+    }
+    statements
+}

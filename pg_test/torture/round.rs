@@ -1,0 +1,227 @@
+//! One round: writers, readers and vacuums side by side, until the primary crashes under them.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::thread;
+use std::time::Duration;
+
+use super::choices::{self, Table};
+use super::dice::Dice;
+use super::{Totals, WRITERS};
+use crate::support::{Cluster, Message, Row, Session, wait_for};
+
+const VACUUMS: u64 = 32;
+/// Writers earn their turns from the vacuums. That bounds a round's WAL on any machine.
+const WRITES_PER_VACUUM: u64 = 3;
+
+const CANCELLED: &str = "57014";
+const TERMINATED: &str = "57P01";
+const DEADLOCK: &str = "40P01";
+const STANDBY_CONFLICT: &str = "40001";
+/// The code of a lost connection.
+const LOST: &str = "";
+
+pub struct Round<'a> {
+    pub seed: (u64, u64),
+    pub tables: &'a [Table],
+    /// Switches for every vacuum.
+    pub planted: &'a str,
+    pub totals: &'a Totals,
+    pub state: State,
+}
+
+#[derive(Default)]
+pub struct State {
+    vacuums: AtomicU64,
+    writes: AtomicU64,
+    /// The crash may come at any moment. Locked while somebody connects.
+    doomed: Mutex<bool>,
+    over: AtomicBool,
+}
+
+/// Ends the round when an actor does, so that one who panics is not left waiting for the others.
+struct Curtain<'a>(&'a AtomicBool);
+
+impl Drop for Curtain<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, SeqCst);
+    }
+}
+
+impl Round<'_> {
+    /// Returns when the primary has recovered.
+    pub fn play(&self, primary: &mut Cluster, standby: &Cluster) {
+        let db = primary.connect();
+        let writers = [(); WRITERS].map(|()| db.another());
+        let [first, second, reader, killer] = [(); 4].map(|()| db.another());
+        let readers = [reader, standby.connect()];
+        thread::scope(|scope| {
+            let _curtain = Curtain(&self.state.over);
+            for (number, db) in writers.into_iter().enumerate() {
+                scope.spawn(move || self.act(("writer", number), |d| self.write(d, &db, number)));
+            }
+            for (number, mut db) in [first, second].into_iter().enumerate() {
+                scope.spawn(move || self.act(("vacuum", number), |d| self.vacuum(d, &mut db)));
+            }
+            for (number, mut db) in readers.into_iter().enumerate() {
+                scope.spawn(move || self.act(("reader", number), |d| self.read(d, &mut db)));
+            }
+            let mut dice = Dice::new(self.seed);
+            while self.state.vacuums.load(SeqCst) < VACUUMS && self.await_vacuums(3) {
+                self.disturb(&mut dice, &db);
+            }
+            *self.state.doomed.lock().unwrap() = true;
+            if dice.one_in(2) && self.kill_a_participant(&mut dice, &killer) {
+                // The postmaster ends every session before it recovers.
+                wait_for("the crash", || db.try_run("SELECT").err());
+                primary.wait_until_up();
+            } else {
+                primary.crash();
+            }
+        });
+        self.totals.crashes.fetch_add(1, SeqCst);
+    }
+
+    /// Repeats `step` until it finds that the server has crashed.
+    fn act(&self, name: (&str, usize), mut step: impl FnMut(&mut Dice) -> Option<()>) {
+        let _curtain = Curtain(&self.state.over);
+        let mut dice = Dice::new((self.seed, name));
+        while !self.state.over.load(SeqCst) && step(&mut dice).is_some() {}
+    }
+
+    /// False if the round ends first.
+    fn await_that(&self, what: &str, condition: impl Fn() -> bool) -> bool {
+        wait_for(what, || match self.state.over.load(SeqCst) {
+            true => Some(false),
+            false => condition().then_some(true),
+        })
+    }
+
+    fn await_vacuums(&self, count: u64) -> bool {
+        let goal = self.state.vacuums.load(SeqCst) + count;
+        self.await_that("the next vacuum", || self.state.vacuums.load(SeqCst) >= goal)
+    }
+
+    /// Fails the test unless the error is `expected`. `None` if it is the crash's doing.
+    fn excuse(&self, sql: &str, error: &Message, expected: bool) -> Option<()> {
+        // A leader may see its worker die before the postmaster does.
+        let is_crash = [LOST, TERMINATED, "57P02", "55000"].contains(&&*error.code);
+        if is_crash && *self.state.doomed.lock().unwrap() {
+            return None;
+        }
+        assert!(expected, "round {}: {sql}\nfailed: {error:#?}", self.seed.1);
+        Some(())
+    }
+
+    fn reconnect(&self, db: &mut Session) -> Option<()> {
+        let doomed = self.state.doomed.lock().unwrap();
+        (!*doomed).then(|| *db = db.another())
+    }
+
+    fn write(&self, dice: &mut Dice, db: &Session, writer: usize) -> Option<()> {
+        let State { writes, vacuums, .. } = &self.state;
+        let turn = writes.fetch_add(1, SeqCst);
+        self.await_that("a turn", || turn < vacuums.load(SeqCst) * WRITES_PER_VACUUM)
+            .then_some(())?;
+        for sql in choices::transaction(dice, self.tables, writer) {
+            if let Err(error) = db.try_run(&sql) {
+                self.excuse(&sql, &error, error.code == DEADLOCK)?;
+                return db.try_run("ROLLBACK").ok().map(drop);
+            }
+        }
+        // Locks, pins and an XID are held meanwhile.
+        thread::sleep(Duration::from_millis(dice.pick(&[0, 0, 2, 20])));
+        if dice.one_in(5) {
+            return db.try_run("ROLLBACK").ok().map(drop);
+        }
+        match db.try_run("COMMIT") {
+            Ok(_) => _ = self.totals.commits[writer].fetch_add(1, SeqCst),
+            Err(error) => self.excuse("COMMIT", &error, false)?,
+        }
+        Some(())
+    }
+
+    /// A snapshot must balance after vacuums have passed it, unless a standby has cancelled it.
+    fn read(&self, dice: &mut Dice, db: &mut Session) -> Option<()> {
+        let table = dice.pick(self.tables).0;
+        let sql = format!("SELECT imbalance('{table}')");
+        let outcome = db.try_run("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT").and_then(|_| {
+            self.await_vacuums(dice.below(4));
+            let findings = db.try_run(&sql)?;
+            assert!(findings.is_empty(), "round {}: {findings:?}", self.seed.1);
+            db.try_run("COMMIT")
+        });
+        if let Err(error) = outcome {
+            let is_conflict = [STANDBY_CONFLICT, DEADLOCK, LOST].contains(&&*error.code);
+            self.excuse(&sql, &error, is_conflict)?;
+            self.reconnect(db)?;
+        }
+        self.await_vacuums(3).then_some(())
+    }
+
+    fn vacuum(&self, dice: &mut Dice, db: &mut Session) -> Option<()> {
+        let State { writes, vacuums, .. } = &self.state;
+        let has_work = || writes.load(SeqCst) + 2 >= vacuums.load(SeqCst) * WRITES_PER_VACUUM;
+        self.await_that("the writers", has_work).then_some(())?;
+        let fault = match dice.below(16) {
+            0 => choices::fault(dice, "error"),
+            1 => choices::fault(dice, "exit"),
+            _ => String::new(),
+        };
+        let settings = choices::settings(dice, &format!("{}, {fault}", self.planted));
+        let sql = choices::vacuum(dice, self.tables);
+        vacuums.fetch_add(1, SeqCst);
+        match db.try_run(&settings).and_then(|_| db.try_run(&sql)) {
+            Ok(reports) => self.count(&reports),
+            Err(error) => {
+                let expected = [CANCELLED, TERMINATED, LOST].contains(&&*error.code)
+                    || error.message.starts_with("injected error")
+                    // A worker was terminated before it could say so.
+                    || error.code == "55000" && error.message.contains("parallel worker");
+                self.excuse(&format!("{settings};\n{sql}"), &error, expected)?;
+                self.totals.interrupted.fetch_add(1, SeqCst);
+                if error.code == TERMINATED || error.code == LOST {
+                    self.reconnect(db)?;
+                }
+            }
+        }
+        Some(())
+    }
+
+    fn count(&self, reports: &[Row]) {
+        let any = |test: fn(&Row) -> bool| u64::from(reports.iter().any(test));
+        self.totals.vacuums.fetch_add(1, SeqCst);
+        self.totals.stopped.fetch_add(any(|row| row.text("outcome") != "done"), SeqCst);
+        self.totals.several_passes.fetch_add(any(|row| row.int("index_rounds") > 1), SeqCst);
+        self.totals.truncated.fetch_add(any(|row| row.int("pages_truncated") > 0), SeqCst);
+    }
+
+    fn disturb(&self, dice: &mut Dice, db: &Session) {
+        let table = dice.pick(self.tables).0;
+        let signal = |function: &str| {
+            format!(
+                "SELECT pg_{function}_backend(pid) FROM pg_stat_activity
+                 WHERE query ~ '^(CALL|SELECT . FROM) vacuum_ext' AND state = 'active'
+                 ORDER BY random() LIMIT 1"
+            )
+        };
+        db.run(&match dice.below(10) {
+            0 | 1 => signal("cancel"),
+            2 => signal("terminate"),
+            3 => "CHECKPOINT".into(),
+            4 => format!("VACUUM (SKIP_LOCKED, TRUNCATE off) {table}"),
+            5 | 6 => format!("BEGIN; LOCK {table} IN SHARE UPDATE EXCLUSIVE MODE; COMMIT"),
+            _ => return,
+        });
+    }
+
+    /// False if no vacuum came to its fatal point.
+    fn kill_a_participant(&self, dice: &mut Dice, db: &Session) -> bool {
+        (0..5).any(|_| {
+            let fault = choices::fault(dice, "crash");
+            db.run(&choices::settings(dice, &format!("{}, {fault}", self.planted)));
+            let sql = choices::vacuum(dice, self.tables);
+            db.try_run(&sql).is_err_and(|error| self.excuse(&sql, &error, false).is_none())
+        })
+    }
+}
