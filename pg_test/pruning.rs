@@ -1,16 +1,6 @@
 //! Pages of every kind end as core's `VACUUM` leaves them.
 
-use crate::support::{BLOATED, Comparison, Likeness, MANY_ROUNDS};
-
-const HOT_CHAINS: &str = "
-    CREATE TABLE t (id int PRIMARY KEY, k int, n int, pad text) WITH (fillfactor = 40);
-    CREATE INDEX t_k ON t (k);
-    INSERT INTO t SELECT i, i, 0, repeat('x', 100) FROM generate_series(1, 6000) i;
-    UPDATE t SET n = 1 WHERE id % 2 = 0;
-    UPDATE t SET n = 2 WHERE id % 4 = 0;
-    UPDATE t SET k = -k WHERE id % 10 = 0;
-    UPDATE t SET n = 3 WHERE id % 20 = 0;
-    DELETE FROM t WHERE id % 12 = 0";
+use crate::support::{BLOATED, Comparison, HOT_CHAINS, Likeness, MANY_ROUNDS};
 
 /// Finished multixacts: of lockers, with a committed updater, and with an aborted one.
 const MULTIXACTS: &str = "

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 
-use crate::support::{BLOATED, Cluster, Likeness, Session, Twins};
+use crate::support::{BLOATED, Cluster, HOT_CHAINS, Likeness, Session, Twins};
 
 const FREEZE: &str = "'t', \"freeze\" => true, strategy => 'complete'";
 
@@ -34,7 +34,7 @@ fn workers_whose_horizon_is_older_than_the_leaders_still_prune() {
     let standby = primary.standby(&["max_standby_streaming_delay = -1"]);
     let on_standby = standby.connect();
     let _snapshot = on_standby.old_snapshot();
-    db.run(BLOATED);
+    db.run(HOT_CHAINS);
     let [planned, leader, workers] =
         ["planned", "leader/scan_page", "worker/scan_page"].map(|point| db.pause_at(point));
     let run = db.spawn_vacuum(&format!("{FREEZE}, workers => 2"));
@@ -46,7 +46,7 @@ fn workers_whose_horizon_is_older_than_the_leaders_still_prune() {
     workers.release();
     leader.release();
     run.rows();
-    assert_eq!((db.stored("t"), db.map_bits("t")), (6400, (240, 240)));
+    assert_eq!((db.stored("t"), db.map_bits("t").1), (5500, db.pages("t")));
     db.assert_sound("t");
 }
 
@@ -55,7 +55,7 @@ fn workers_whose_horizon_is_newer_mark_pages_by_the_leaders() {
     let cluster = Cluster::start();
     let db = cluster.connect();
     let snapshot = db.old_snapshot();
-    db.run(BLOATED);
+    db.run(HOT_CHAINS);
     let [planned, workers] = ["planned", "worker/scan_page"].map(|point| db.pause_at(point));
     let leader = db.pause_at("leader/scan_page");
     let run = db.spawn_vacuum(&format!("{FREEZE}, workers => 1"));

@@ -40,6 +40,17 @@ pub const BLOATED: &str = "
 /// Leaves [`BLOATED`] with 2,667 rows on the first 100 of its pages.
 pub const EMPTY_TAIL: &str = "DELETE FROM t WHERE id > 4000";
 
+/// Table `t`: 5,500 live rows among HOT chains of every shape.
+pub const HOT_CHAINS: &str = "
+    CREATE TABLE t (id int PRIMARY KEY, k int, n int, pad text) WITH (fillfactor = 40);
+    CREATE INDEX t_k ON t (k);
+    INSERT INTO t SELECT i, i, 0, repeat('x', 100) FROM generate_series(1, 6000) i;
+    UPDATE t SET n = 1 WHERE id % 2 = 0;
+    UPDATE t SET n = 2 WHERE id % 4 = 0;
+    UPDATE t SET k = -k WHERE id % 10 = 0;
+    UPDATE t SET n = 3 WHERE id % 20 = 0;
+    DELETE FROM t WHERE id % 12 = 0";
+
 /// Table `t` with more dead items than `maintenance_work_mem => '64kB'` holds: pages of two wide
 /// rows, and now and then one of many narrow ones, which lengthens its neighbours' bitmaps too.
 pub const MANY_ROUNDS: &str = "
