@@ -16,7 +16,7 @@ rounded() {
     }'
 }
 
-print_row() { printf '%-34s %-27s %8s %8s %6s  %s\n' "$@"; }
+print_row() { printf '%-36s %-27s %8s %8s %6s  %s\n' "$@"; }
 
 begin_section() {
     section=$1

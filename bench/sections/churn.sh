@@ -41,7 +41,8 @@ compare_churn() {
         record "$name" "${churned_relations[i]} pages" "${complete[i + 3]}" "${auto[i + 3]}" \
             "$(calc "${auto[i + 3]} / ${complete[i + 3]}")" "$goal"
     done
-    record "$name" 'growth in second half' "${complete[2]}" "${auto[2]}" -
+    record "$name" 'growth in second half' "${complete[2]}" "${auto[2]}" \
+        "$(calc "${auto[2]} / ${complete[2]}")" ..1.02
 }
 
 section_churn() {
