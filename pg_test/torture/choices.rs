@@ -107,12 +107,14 @@ pub fn transaction(dice: &mut Dice, tables: &[Table], writer: usize) -> Vec<Stri
         let (query, skip) = (query.replace("{}", table), dice.below(size.into()));
         statements.push(format!("DECLARE c CURSOR FOR SELECT {query}; MOVE {skip} c"));
     }
-    for _ in 0..=dice.below(2) {
+    for earlier in 0..=dice.below(2) {
         let action =
             dice.pick(&["resize", "resize", "resize", "update", "rekey", "share", "key share"]);
         let write = format!("CALL write('{table}', {writer}, '{action}', {size})");
         statements.push(match dice.below(8) {
-            0 => format!("SAVEPOINT s; {write}; ROLLBACK TO s"),
+            // After an earlier write, this could leave a live row with a combo command ID. Once
+            // that is frozen and locked, `wal_consistency_checking` fails, with core's VACUUM too.
+            0 if earlier == 0 => format!("SAVEPOINT s; {write}; ROLLBACK TO s"),
             // The row locks of a transaction and of its subtransaction make a multixact.
             1 | 2 => format!("SAVEPOINT s; {write}"),
             _ => write,
