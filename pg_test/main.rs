@@ -7,6 +7,7 @@ mod failsafe;
 mod finish;
 mod history;
 mod indexes;
+mod inspect;
 mod oracles;
 mod owner;
 mod pruning;

@@ -4,6 +4,7 @@
 
 mod api;
 mod engine;
+mod inspect;
 mod model;
 mod pg;
 

@@ -5,6 +5,7 @@ use crate::model::Block;
 use crate::model::strategy::Strategy;
 use crate::model::throttle::Mode;
 use crate::pg::call::Call;
+use crate::pg::catalog::Class;
 use crate::pg::error::{Code, Error};
 use crate::pg::relation::Wait;
 use crate::pg::settings;
@@ -83,6 +84,13 @@ impl Request {
 
     pub fn has_block_range(&self) -> bool {
         self.options.first_block > 0 || self.options.last_block.is_some()
+    }
+
+    pub fn check_fits_partitioned(&self, table: &Class) {
+        if self.has_block_range() {
+            let message = format!("{} is partitioned, and has no blocks of its own", table.name);
+            Error::bad_argument(message, "Give the block range for one of its partitions.").raise();
+        }
     }
 
     pub fn time_left(&self) -> Option<Duration> {

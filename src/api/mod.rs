@@ -2,9 +2,11 @@
 
 mod arguments;
 mod history;
+mod inspect;
 mod one_heap;
 mod vacuum;
 mod verbose;
 
 pgrx::extension_sql_file!("../../sql/vacuum.sql", name = "vacuum");
+pgrx::extension_sql_file!("../../sql/inspect.sql", name = "inspect", requires = ["vacuum"]);
 pgrx::extension_sql_file!("../../sql/history.sql", name = "history", requires = ["vacuum"]);

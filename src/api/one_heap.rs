@@ -15,26 +15,7 @@ use crate::pg::transaction::Transactions;
 use crate::pg::{Oid, security};
 use std::time::{Duration, Instant};
 
-#[derive(Clone, Copy, Debug)]
-pub struct Target {
-    pub oid: Oid,
-    /// The table whose TOAST table or partition it is.
-    pub parent: Option<Oid>,
-    /// The relation on which the caller needs the right: a TOAST table's is its parent.
-    pub right_on: Oid,
-    /// Whether to go on where the last such run stopped, and to note where this one does.
-    pub resumes: bool,
-}
-
-impl Target {
-    pub fn table(oid: Oid, parent: Option<Oid>) -> Self {
-        Self { oid, parent, right_on: oid, resumes: false }
-    }
-
-    pub fn toast(oid: Oid, parent: Oid) -> Self {
-        Self { oid, parent: Some(parent), right_on: parent, resumes: false }
-    }
-}
+pub use crate::pg::catalog::Target;
 
 /// Vacuums one heap, in a transaction of its own if `transactions` gives it one. A refusal comes
 /// back as `Err`, and has changed nothing. In the caller's transaction the truncation is left in

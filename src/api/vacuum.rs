@@ -148,10 +148,7 @@ fn members(root: Oid, request: &Request, transactions: Transactions) -> Vec<Clas
     if class.kind != Kind::Partitioned {
         return vec![class];
     }
-    if request.has_block_range() {
-        let message = format!("{} is partitioned, and has no blocks of its own", class.name);
-        Error::bad_argument(message, "Give the block range for one of its partitions.").raise();
-    }
+    request.check_fits_partitioned(&class);
     let members: Vec<Class> = class.family().into_iter().filter_map(Class::find).collect();
     // ANALYZE keeps its locks, on each table and its indexes, until the transaction ends.
     let shares_locks = transactions == Transactions::Callers && request.and_analyze;

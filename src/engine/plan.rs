@@ -8,9 +8,8 @@ use crate::model::xid::Cutoffs;
 use crate::pg::error::{Code, Error};
 use crate::pg::heap::Heap;
 use crate::pg::index::Index;
-use crate::pg::map;
-use crate::pg::relation::Lock;
 use crate::pg::settings::Server;
+use crate::pg::{aging, map};
 use std::ops::Range;
 use std::time::Instant;
 
@@ -38,7 +37,8 @@ pub struct Plan<'h> {
 
 impl<'h> Plan<'h> {
     pub(super) fn new(heap: &'h Heap, options: &Options) -> Self {
-        let plan = Self::with_lock(heap, options, Lock::Index);
+        let plan =
+            Self::with(heap, options, Index::open_all(heap), || heap.cutoffs(options.freeze));
         let relations = plan.indexes.iter().map(|(index, _)| &**index).chain([&**heap]);
         if let Some(new) = relations.into_iter().find(|relation| relation.is_uncommitted()) {
             let message = format!("{} was created or rewritten in this transaction", new.name());
@@ -47,20 +47,29 @@ impl<'h> Plan<'h> {
         plan
     }
 
-    /// With `Lock::Inspect`, the plan that a run would make.
-    pub fn with_lock(heap: &'h Heap, options: &Options, index_lock: Lock) -> Self {
+    /// The plan that a run would make, on a standby too. `None` if an index is locked.
+    pub fn preview(heap: &'h Heap, options: &Options) -> Option<Self> {
+        let cutoffs = || aging::clock(Some(heap)).cutoffs(heap.frozen_horizon(), options.freeze);
+        Some(Self::with(heap, options, Index::peek_at_all(heap)?, cutoffs))
+    }
+
+    fn with(
+        heap: &'h Heap,
+        options: &Options,
+        indexes: Vec<Index>,
+        cutoffs: impl FnOnce() -> (Cutoffs, bool),
+    ) -> Self {
         let started = Instant::now();
         let sized = |index: Index| {
             let now = IndexMemory { filenode: index.filenode(), pages: index.pages() };
             (index, now)
         };
-        let mut indexes: Vec<_> =
-            Index::open_all(heap, index_lock).into_iter().map(sized).collect();
+        let mut indexes: Vec<_> = indexes.into_iter().map(sized).collect();
         indexes.sort_by_key(|(_, size)| std::cmp::Reverse(size.pages));
 
         // The cutoffs come first, then the size, then the map: whatever changes after each
         // reading is newer than the cutoffs.
-        let (cutoffs, aggressive) = heap.cutoffs(options.freeze);
+        let (cutoffs, aggressive) = cutoffs();
         let pages = heap.pages();
         let end = options.last_block.map_or(pages, |last| last.saturating_add(1).min(pages));
         let blocks = options.first_block.min(end)..end;

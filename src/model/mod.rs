@@ -1,5 +1,6 @@
 //! Algorithms and data layouts that need no server.
 
+pub mod aging;
 pub mod btree_page;
 pub mod budget;
 pub mod claims;
@@ -9,10 +10,14 @@ pub mod heap_page;
 pub mod map;
 pub mod offsets;
 pub mod page;
+pub mod picture;
 pub mod plan;
+pub mod runs;
+pub mod sample;
 pub mod strategy;
 pub mod survey;
 pub mod throttle;
+pub mod worth;
 pub mod xid;
 
 /// A page's position in its relation.

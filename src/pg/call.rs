@@ -111,9 +111,20 @@ impl Call {
 
     /// Starts the result of a function that returns a set of rows. Call it once.
     pub fn rows(&self) -> Rows {
+        self.result(0)
+    }
+
+    /// Gives the whole result of a function that returns `SETOF text`.
+    pub fn lines(&self, lines: Vec<String>) {
+        let mut rows = self.result(pg_sys::MAT_SRF_USE_EXPECTED_DESC);
+        let column = rows.columns[0].0.clone();
+        lines.into_iter().for_each(|line| rows.push(&serde_json::json!({ &column: line })));
+    }
+
+    fn result(&self, flags: u32) -> Rows {
         // SAFETY: the server checks that a set is allowed here, and then fills in `result`.
         unsafe {
-            pg_sys::InitMaterializedSRF(self.info, 0);
+            pg_sys::InitMaterializedSRF(self.info, flags);
             let result = &*(*self.info).resultinfo.cast::<pg_sys::ReturnSetInfo>();
             let columns = (pgrx::PgTupleDesc::from_pg_unchecked(result.setDesc).iter())
                 .map(|column| (column.name().to_owned(), column.atttypid))

@@ -2,7 +2,9 @@
 
 use super::error::{Code, Error};
 use super::{Oid, ffi, text};
+use crate::model::xid::{Horizon, Mxid, Xid};
 use pgrx::pg_sys;
+use std::ptr::null_mut;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -23,8 +25,34 @@ pub struct Class {
     pub kind: Kind,
     pub is_shared: bool,
     pub is_others_temp: bool,
+    pub is_unlogged: bool,
+    pub is_toast: bool,
+    /// `relfrozenxid` and `relminmxid`.
+    pub frozen: Horizon,
     pub toast: Option<Oid>,
     pub partition_of: Option<Oid>,
+}
+
+/// A heap, and the way by which the caller came to it.
+#[derive(Clone, Copy, Debug)]
+pub struct Target {
+    pub oid: Oid,
+    /// The table whose TOAST table or partition it is.
+    pub parent: Option<Oid>,
+    /// The relation on which the caller needs the right: a TOAST table's is its parent.
+    pub right_on: Oid,
+    /// Whether to go on where the last such run stopped, and to note where this one does.
+    pub resumes: bool,
+}
+
+impl Target {
+    pub fn table(oid: Oid, parent: Option<Oid>) -> Self {
+        Self { oid, parent, right_on: oid, resumes: false }
+    }
+
+    pub fn toast(oid: Oid, parent: Oid) -> Self {
+        Self { oid, parent: Some(parent), right_on: parent, resumes: false }
+    }
 }
 
 impl Class {
@@ -49,6 +77,9 @@ impl Class {
                 kind: kind(&form),
                 is_shared: form.relisshared,
                 is_others_temp: pg_sys::isOtherTempNamespace(form.relnamespace),
+                is_unlogged: form.relpersistence as u8 == pg_sys::RELPERSISTENCE_UNLOGGED,
+                is_toast: form.relkind as u8 == pg_sys::RELKIND_TOASTVALUE,
+                frozen: frozen_horizon(&form),
                 partition_of: form.relispartition.then(|| partition_parent(oid)).flatten(),
                 toast: Some(form.reltoastrelid).filter(|&toast| toast != pg_sys::InvalidOid),
             })
@@ -57,6 +88,11 @@ impl Class {
 
     pub fn require(oid: Oid) -> Class {
         Self::find(oid).unwrap_or_else(|| dropped(oid).raise())
+    }
+
+    pub fn is_catalog(&self) -> bool {
+        // SAFETY: compares a number.
+        unsafe { pg_sys::IsCatalogRelationOid(self.oid) }
     }
 
     /// Why this relation's pages are not ours to read, if they are not.
@@ -92,6 +128,30 @@ impl Class {
             (0..(*list).length as usize).map(|at| (*(*list).elements.add(at)).oid_value).collect()
         }
     }
+}
+
+/// This database's tables and materialized views. Not through SQL, from which Citus hides shards.
+pub fn tables() -> Vec<Oid> {
+    let (lock, mut tables) = (pg_sys::AccessShareLock as pg_sys::LOCKMODE, Vec::new());
+    // SAFETY: a whole scan under a catalog snapshot. A row is read before the next is fetched.
+    unsafe {
+        let catalog = pg_sys::table_open(pg_sys::RelationRelationId, lock);
+        let (no_index, snapshot, no_keys) = (pg_sys::InvalidOid, null_mut(), null_mut());
+        let scan = pg_sys::systable_beginscan(catalog, no_index, false, snapshot, 0, no_keys);
+        while let Some(row) = pg_sys::systable_getnext(scan).as_mut() {
+            let form = &*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_class>(row);
+            if matches!(form.relkind as u8, pg_sys::RELKIND_RELATION | pg_sys::RELKIND_MATVIEW) {
+                tables.push(form.oid);
+            }
+        }
+        pg_sys::systable_endscan(scan);
+        pg_sys::table_close(catalog, lock);
+    }
+    tables
+}
+
+pub(super) fn frozen_horizon(form: &pg_sys::FormData_pg_class) -> Horizon {
+    Horizon { xid: Xid(form.relfrozenxid.into()), mxid: Mxid(form.relminmxid.into()) }
 }
 
 /// The server's `get_partition_parent` fails if the partition has just been dropped or detached.

@@ -2,12 +2,12 @@
 
 use super::error::Error;
 use super::relation::Relation;
-use super::{Oid, compat};
+use super::{Oid, catalog, compat};
 use crate::model::Block;
 use crate::model::heap_page::TUPLE_HEADER_SIZE;
 use crate::model::map::Counts;
 use crate::model::strategy::{self, IndexCleanup};
-use crate::model::xid::{Cutoffs, Horizon, Mxid, Xid};
+use crate::model::xid::{Cutoffs, Horizon};
 use pgrx::pg_sys::{self, StdRdOptIndexCleanup::*};
 use std::ops::{Deref, Range};
 use std::time::Duration;
@@ -43,12 +43,10 @@ impl Heap {
     }
 
     /// TOAST tables take only some options, and the others are left at zero.
-    fn is_toast(&self) -> bool {
-        self.form().relkind as u8 == pg_sys::RELKIND_TOASTVALUE
-    }
-
     fn fillfactor(&self) -> u32 {
-        self.options().filter(|_| !self.is_toast()).map_or(100, |options| options.fillfactor as u32)
+        self.options()
+            .filter(|_| !self.class.is_toast)
+            .map_or(100, |options| options.fillfactor as u32)
     }
 
     #[allow(non_upper_case_globals)]
@@ -71,8 +69,7 @@ impl Heap {
 
     /// `relfrozenxid` and `relminmxid`.
     pub fn frozen_horizon(&self) -> Horizon {
-        let form = self.form();
-        Horizon { xid: Xid(form.relfrozenxid.into()), mxid: Mxid(form.relminmxid.into()) }
+        catalog::frozen_horizon(&self.form())
     }
 
     /// The limits that `VACUUM` would use, and whether it would be aggressive.

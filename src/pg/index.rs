@@ -2,7 +2,7 @@
 
 use super::buffer::Ring;
 use super::heap::Heap;
-use super::relation::{Lock, Relation, Wait};
+use super::relation::{Lock, Relation, Unavailable, Wait};
 use super::{Oid, catalog, compat, error};
 use crate::model::Block;
 use crate::model::offsets::Offset;
@@ -39,20 +39,32 @@ pub struct Pass<'a> {
 
 impl Index {
     /// Every index that inserts maintain, invalid ones included: each may point to a stub.
-    pub fn open_all(heap: &Heap, lock: Lock) -> Vec<Index> {
+    pub fn open_all(heap: &Heap) -> Vec<Index> {
+        Self::oids(heap).into_iter().map(Self::open).filter(Self::is_ready).collect()
+    }
+
+    /// The same for an inspection, which never waits. `None` if one of them is locked.
+    pub fn peek_at_all(heap: &Heap) -> Option<Vec<Index>> {
+        let opened =
+            Self::oids(heap).into_iter().map(|oid| Relation::open(oid, Lock::Inspect, Wait::No));
+        // So weak a lock on the table lets an index be dropped meanwhile.
+        let existing = opened.filter(|index| !matches!(index, Err(Unavailable::Dropped)));
+        let all: Option<Vec<_>> = existing.map(|index| index.ok().map(Self::new)).collect();
+        Some(all?.into_iter().filter(Self::is_ready).collect())
+    }
+
+    fn oids(heap: &Heap) -> Vec<Oid> {
         // SAFETY: returns our own copy of a list of OIDs, or null for none.
-        let oids: Vec<Oid> = unsafe {
+        unsafe {
             let list = pg_sys::RelationGetIndexList(heap.raw());
             let length = list.as_ref().map_or(0, |list| list.length as usize);
             (0..length).map(|at| (*(*list).elements.add(at)).oid_value).collect()
-        };
-        // Only an inspection's weak lock lets an index be dropped meanwhile.
-        let opened = oids.into_iter().filter_map(|oid| match lock {
-            Lock::Inspect => Relation::open(oid, lock, Wait::Yes).ok().map(Self::new),
-            _ => Some(Self::open(oid)),
-        });
+        }
+    }
+
+    fn is_ready(&self) -> bool {
         // SAFETY: an open index has its `pg_index` row.
-        opened.filter(|index| unsafe { (*index.read(|entry| entry.rd_index)).indisready }).collect()
+        unsafe { (*self.read(|entry| entry.rd_index)).indisready }
     }
 
     pub fn open(oid: Oid) -> Index {

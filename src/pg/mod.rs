@@ -5,6 +5,7 @@
 
 #![allow(unsafe_code)]
 
+pub mod aging;
 pub mod btree;
 pub mod buffer;
 pub mod call;
@@ -17,18 +18,22 @@ pub mod index;
 pub mod inject;
 mod layout;
 pub mod map;
+pub mod map_peek;
 pub mod parallel;
+pub mod processes;
 pub mod progress;
 pub mod prune;
 pub mod relation;
 pub mod security;
 pub mod settings;
 pub mod shared;
+pub mod staleness;
 pub mod store;
 pub mod text;
 pub mod throttle;
 pub mod transaction;
 pub mod usage;
+pub mod views;
 pub mod watch;
 pub mod xact_log;
 

@@ -14,6 +14,19 @@ pub fn check_may_vacuum(class: &Class) -> Result<(), Error> {
     })
 }
 
+/// Monitoring roles may look at any table's pages, as they may with `pg_visibility`.
+pub fn check_may_inspect(class: &Class) -> Result<(), Error> {
+    let monitors = Oid::from(pg_sys::ROLE_PG_STAT_SCAN_TABLES);
+    // SAFETY: a catalog lookup by value.
+    let allowed =
+        may_vacuum(class) || unsafe { pg_sys::has_privs_of_role(pg_sys::GetUserId(), monitors) };
+    allowed.then_some(()).ok_or_else(|| {
+        let message = format!("permission denied to inspect {}", class.name);
+        let hint = "Run it as a role that may vacuum the table, or GRANT pg_stat_scan_tables.";
+        Error::new(Code::ERRCODE_INSUFFICIENT_PRIVILEGE, message, hint)
+    })
+}
+
 /// Runs `body` as the relation's owner.
 pub fn as_owner_of<R>(relation: &super::relation::Relation, body: impl FnOnce() -> R) -> R {
     as_role(relation.form().relowner, body)

@@ -62,13 +62,15 @@ impl Server {
     }
 }
 
-pub(super) fn server_version() -> u32 {
+/// A numeric setting of the server whose variable is not bound.
+pub(super) fn number(name: &CStr) -> f64 {
     // SAFETY: the setting is built in, and its value is a C string.
-    let running = unsafe {
-        CStr::from_ptr(pg_sys::GetConfigOption(c"server_version_num".as_ptr(), false, false))
-    };
-    let running = running.to_string_lossy().parse().expect("server_version_num is a number");
-    inject::pretended_version().unwrap_or(running)
+    let value = unsafe { CStr::from_ptr(pg_sys::GetConfigOption(name.as_ptr(), false, false)) };
+    value.to_string_lossy().parse().expect("the setting is a number")
+}
+
+pub(super) fn server_version() -> u32 {
+    inject::pretended_version().unwrap_or(number(c"server_version_num") as u32)
 }
 
 /// Reads a size as the server's settings spell it. A bare number is kilobytes.

@@ -6,6 +6,8 @@ use pgrx::pg_sys::{self, TransactionId};
 
 /// From 16 on, a page that is frozen at all loses every ID that it can.
 pub const FREEZES_WHOLE_PAGES: bool = !cfg!(feature = "pg15");
+/// From 16 on, the minimum freeze ages count back from the next ID instead.
+pub const FREEZE_AGE_COUNTS_FROM_OLDEST: bool = cfg!(feature = "pg15");
 
 pub(super) fn raw(horizon: Horizon) -> (TransactionId, TransactionId) {
     (horizon.xid.0.into(), horizon.mxid.0.into())

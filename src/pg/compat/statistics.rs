@@ -45,6 +45,15 @@ pub fn report_vacuum(heap: &Heap, live: i64, dead: i64, elapsed: Duration) {
     }
 }
 
+/// The rows changed since the last `ANALYZE`, and how many of those there have been.
+pub fn changes_and_analyses(entry: &pg_sys::PgStat_StatTabEntry) -> (u64, u64) {
+    #[cfg(feature = "pg15")]
+    let (changes, automatic) = (entry.changes_since_analyze, entry.autovac_analyze_count);
+    #[cfg(not(feature = "pg15"))]
+    let (changes, automatic) = (entry.mod_since_analyze, entry.autoanalyze_count);
+    (changes.max(0) as u64, (entry.analyze_count + automatic) as u64)
+}
+
 /// The slots of `pg_stat_progress_vacuum` whose meaning depends on the version.
 pub fn progress_slots(amounts: &Amounts) -> impl IntoIterator<Item = (u32, u64)> {
     #[cfg(any(feature = "pg15", feature = "pg16"))]

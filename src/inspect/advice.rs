@@ -1,0 +1,244 @@
+//! What a run would do to a heap, and whether one is due. It never waits for a lock.
+
+use super::blockers::{self, Blocker};
+use super::heaps;
+use super::pressure::Sample;
+use crate::engine::plan::Plan;
+use crate::engine::{Options, choose};
+use crate::model::aging::Age;
+use crate::model::sample::Sampling;
+use crate::model::strategy::{Decision, Memory, Strategy};
+use crate::model::worth::{self, Gain};
+use crate::pg::catalog::{Class, Target};
+use crate::pg::error::{Code, Error};
+use crate::pg::heap::{self, Heap};
+use crate::pg::relation::Wait;
+use crate::pg::transaction::{attempt, in_scratch_memory};
+use crate::pg::{Oid, aging, check_for_interrupts, processes, staleness};
+use serde::{Serialize, Serializer};
+use std::cell::OnceCell;
+
+/// The columns of `vacuum_ext.advice`, which include those of `vacuum_ext.explanation`.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Advice {
+    pub relation: u32,
+    /// `None` if no vacuum is due.
+    #[serde(serialize_with = "or_none")]
+    pub strategy: Option<Strategy>,
+    pub reason: String,
+    /// `None` if the pages could not be read.
+    #[serde(flatten)]
+    pub work: Option<Work>,
+    /// Who holds the table's lock, or else the horizon.
+    pub blocked_by: Option<String>,
+    pub parent: Option<u32>,
+    pub urgency: f64,
+    pub xid_age: u32,
+    pub mxid_age: u32,
+    pub needs_analyze: bool,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Work {
+    pub aggressive: bool,
+    pub workers: u32,
+    pub pages_to_scan: u32,
+    pub lp_dead_after_prune: u64,
+    pub max_lp_dead_per_page: u32,
+    pub lp_dead_capacity: u32,
+    pub indexes_to_vacuum: Vec<u32>,
+    pub indexes_to_skip: Vec<u32>,
+}
+
+fn or_none<S: Serializer>(strategy: &Option<Strategy>, to: S) -> Result<S::Ok, S::Error> {
+    match strategy {
+        Some(strategy) => strategy.serialize(to),
+        None => to.serialize_str("none"),
+    }
+}
+
+/// Finds what the last run on a heap left for the strategy.
+pub type Recall<'a> = &'a dyn Fn(&Heap) -> Option<Memory>;
+
+/// Judges heaps as if a run had `options`. It needs an active snapshot, and looks the horizon's
+/// holders up only once, so make a new one after a pause.
+pub struct Advisor<'a> {
+    options: &'a Options,
+    sampling: Sampling,
+    memory: Recall<'a>,
+    blockers: OnceCell<Vec<Blocker>>,
+}
+
+impl<'a> Advisor<'a> {
+    pub fn new(options: &'a Options, sampling: Sampling, memory: Recall<'a>) -> Self {
+        Self { options, sampling, memory, blockers: OnceCell::new() }
+    }
+
+    /// Every heap of the database that the caller may vacuum, most urgent first.
+    pub fn advise_all(&self) -> Vec<(Target, Advice)> {
+        let advise = |target: Target| Some((target, self.advise(target)?));
+        let mut all: Vec<_> = heaps::of_database().into_iter().filter_map(advise).collect();
+        all.sort_by(|(_, a), (_, b)| {
+            b.urgency.total_cmp(&a.urgency).then(b.xid_age.cmp(&a.xid_age))
+        });
+        all
+    }
+
+    /// As `explain`, but a heap that cannot be read is due, with the error as the reason.
+    /// `None` if it has been dropped, or is no longer the caller's to look at.
+    pub fn advise(&self, target: Target) -> Option<Advice> {
+        check_for_interrupts();
+        match attempt(|| self.explain(target)) {
+            Ok(advice) => advice.ok(),
+            Err(error) if ends_the_statement(&error) => error.raise(),
+            Err(error) => in_scratch_memory(|| {
+                let reason = format!("Its pages cannot be read: {}.", error.message);
+                Some(self.unseen(target, &heaps::class(target).ok()?, reason))
+            }),
+        }
+    }
+
+    /// `Err` is a refusal: the heap is gone, is no heap, or is not the caller's.
+    pub fn explain(&self, target: Target) -> Result<Advice, Error> {
+        in_scratch_memory(|| {
+            let heap = heaps::open(target, Wait::No)?;
+            let plan = heap.as_ref().and_then(|heap| Plan::preview(heap, self.options));
+            let Some(plan) = plan else {
+                let reason = "It is locked, so its pages cannot be judged.".into();
+                let blocked_by = blockers::of_lock(target.oid);
+                return Ok(Advice {
+                    blocked_by,
+                    ..self.unseen(target, &heaps::class(target)?, reason)
+                });
+            };
+            let mut advice = self.judge(target, &plan);
+            if processes::would_block_vacuum(&plan.heap.class) {
+                advice.blocked_by = blockers::of_lock(target.oid).or(advice.blocked_by);
+            }
+            Ok(advice)
+        })
+    }
+
+    /// In doubt a run is due, and will find out.
+    fn unseen(&self, target: Target, class: &Class, reason: String) -> Advice {
+        let one_page = Gain { modified_pages: 1, improved_pages: 1, dead_pages: 0.0 };
+        let strategy = self.options.strategy.or(Some(Strategy::Complete));
+        Advice {
+            strategy,
+            reason,
+            ..outline(target, &aging::clock(None).age(class.frozen), &one_page)
+        }
+    }
+
+    fn judge(&self, target: Target, plan: &Plan) -> Advice {
+        let (heap, cutoffs) = (plan.heap, plan.cutoffs);
+        let sample = Sample::take(heap, cutoffs, plan.blocks.clone(), self.sampling);
+        let (census, failsafe) = (&sample.census, heap::failsafe_is_due(&cutoffs));
+        let decision =
+            choose::decide(plan, census, (self.memory)(heap).as_ref(), (failsafe, false));
+        let (age, gain) = (aging::clock(Some(heap)).age(cutoffs.table), gain(&sample, &decision));
+
+        let asked_to_freeze = self.options.freeze && cutoffs.table.precedes(cutoffs.freeze);
+        let is_due = gain.is_worthwhile()
+            || age.can_advance
+            || asked_to_freeze
+            || self.options.disable_page_skipping;
+        let is_held = worth::is_worthwhile(sample.held_pages, gain.modified_pages) || age.is_held;
+        let holder = is_held.then(|| self.holder(heap, plan));
+
+        let mut reason = match is_due {
+            true => decision.reason.trim_end_matches('.').to_owned(),
+            false => format!(
+                "A run would remove {} rows and improve {} of {} modified pages, so none is due",
+                census.removed, gain.improved_pages, gain.modified_pages
+            ),
+        };
+        if age.can_advance {
+            reason +=
+                &format!("; at {:.0}% of the forced age it needs freezing", age.share * 100.0);
+        }
+        if let Some((name, remedy)) = &holder {
+            let kept = census.recently_dead;
+            reason +=
+                &format!("; {name} holds the horizon and {kept} deleted rows (remedy: {remedy})");
+        }
+        Advice {
+            strategy: is_due.then_some(decision.strategy),
+            reason: reason + ".",
+            work: Some(work(plan, &sample, &decision, is_due)),
+            blocked_by: holder.map(|(name, _)| name),
+            needs_analyze: staleness::needs_analyze(heap, census.removed + sample.stubs_now),
+            ..outline(target, &age, &gain)
+        }
+    }
+
+    /// Who holds the heap's horizon, and the remedy.
+    fn holder(&self, heap: &Heap, plan: &Plan) -> (String, &str) {
+        let all = self.blockers.get_or_init(blockers::all);
+        match blockers::of_horizon(all, &heap.class, plan.cutoffs.oldest.xid) {
+            Some(blocker) => (blocker.name(), blocker.remedy()),
+            None => ("this or a recent transaction".into(), "ask again in a new one"),
+        }
+    }
+}
+
+/// A cancel, a timeout, or a standby's conflict with recovery: none is the table's fault.
+fn ends_the_statement(error: &Error) -> bool {
+    use Code::*;
+    matches!(
+        error.code,
+        ERRCODE_QUERY_CANCELED | ERRCODE_T_R_SERIALIZATION_FAILURE | ERRCODE_T_R_DEADLOCK_DETECTED
+    )
+}
+
+fn outline(target: Target, age: &Age, gain: &Gain) -> Advice {
+    Advice {
+        relation: target.oid.to_u32(),
+        parent: target.parent.map(Oid::to_u32),
+        urgency: worth::urgency(age, gain),
+        xid_age: age.xids,
+        mxid_age: age.mxids,
+        ..Advice::default()
+    }
+}
+
+fn gain(sample: &Sample, decision: &Decision) -> Gain {
+    let census = &sample.census;
+    let treats_stubs = decision.strategy == Strategy::Complete || decision.indexes.contains(&true);
+    let (stubs, stub_pages) =
+        if treats_stubs { (sample.stubs_now, sample.waiting_pages) } else { (0, 0) };
+    let dead_share =
+        (census.removed + stubs) as f64 / (census.tuples + sample.stubs_now).max(1) as f64;
+    Gain {
+        modified_pages: census.pages.into(),
+        improved_pages: sample.improved_pages + stub_pages,
+        dead_pages: dead_share * f64::from(census.pages),
+    }
+}
+
+fn work(plan: &Plan, sample: &Sample, decision: &Decision, is_due: bool) -> Work {
+    let census = &sample.census;
+    let (mut to_vacuum, mut to_skip, mut index_pages) = (Vec::new(), Vec::new(), 0);
+    for ((index, size), &wanted) in plan.indexes.iter().zip(&decision.indexes) {
+        if is_due && wanted && census.stubs > 0 {
+            to_vacuum.push(index.oid().to_u32());
+            index_pages += u64::from(size.pages);
+        } else {
+            to_skip.push(index.oid().to_u32());
+        }
+    }
+    to_vacuum.sort_unstable();
+    to_skip.sort_unstable();
+    // The workers start together, before the first step that is large enough for one.
+    let recruits = is_due && plan.workers_for(index_pages.max(plan.reads.to_scan.into())) > 0;
+    Work {
+        aggressive: plan.aggressive,
+        workers: if recruits { plan.workers() } else { 0 },
+        pages_to_scan: plan.reads.to_scan,
+        lp_dead_after_prune: census.stubs,
+        max_lp_dead_per_page: census.fullest_page,
+        lp_dead_capacity: sample.capacity(plan.heap),
+        indexes_to_vacuum: to_vacuum,
+        indexes_to_skip: to_skip,
+    }
+}

@@ -1,0 +1,71 @@
+//! Who holds back cleanup, and who holds a table's lock.
+
+use crate::model::xid::Xid;
+use crate::pg::catalog::Class;
+use crate::pg::{Oid, processes, views};
+use serde::{Deserialize, Serialize};
+
+/// The columns of `vacuum_ext.blocker`, and the oldest XID that it holds for each class of table.
+#[derive(Deserialize, Serialize)]
+pub struct Blocker {
+    kind: String,
+    identifier: String,
+    database: Option<String>,
+    xid_age: u32,
+    since: Option<String>,
+    remedy: String,
+    detail: Option<String>,
+    shared: u32,
+    catalogs: Option<u32>,
+    tables: Option<u32>,
+}
+
+/// Oldest first. The caller's own transaction is left out.
+pub fn all() -> Vec<Blocker> {
+    views::select(include_str!("blockers.sql"), &processes::notable())
+}
+
+/// Which of `blockers` keeps the table's horizon at `horizon`.
+pub fn of_horizon<'b>(blockers: &'b [Blocker], class: &Class, horizon: Xid) -> Option<&'b Blocker> {
+    let held = |blocker: &Blocker| match class {
+        _ if blocker.kind == "temp_table" => None,
+        Class { is_shared: true, .. } => Some(blocker.shared),
+        _ if class.is_catalog() => blocker.catalogs,
+        _ => blocker.tables,
+    };
+    blockers.iter().find(|blocker| held(blocker).is_some_and(|xid| !horizon.precedes(Xid(xid))))
+}
+
+impl Blocker {
+    /// Such as "backend 4711".
+    pub fn name(&self) -> String {
+        format!("{} {}", self.kind, self.identifier)
+    }
+
+    pub fn remedy(&self) -> &str {
+        &self.remedy
+    }
+}
+
+/// Who holds, or is queued for, a lock on the table or its indexes that a vacuum would wait for.
+pub fn of_lock(table: Oid) -> Option<String> {
+    #[derive(Deserialize)]
+    struct Holder {
+        name: String,
+    }
+    const QUERY: &str = "
+        SELECT concat(
+            CASE WHEN l.pid IS NULL THEN 'a prepared transaction'
+                 WHEN backend_type = 'autovacuum worker' THEN 'autovacuum worker ' || l.pid
+                 ELSE 'backend ' || l.pid END,
+            CASE WHEN granted THEN ' holds ' ELSE ' waits for ' END, mode,
+            CASE WHEN relation <> $1::int8::oid THEN ' on ' || relation::regclass END) AS name
+        FROM pg_locks l LEFT JOIN pg_stat_activity a USING (pid)
+        WHERE locktype = 'relation' AND l.pid IS DISTINCT FROM pg_backend_pid()
+          AND database IN (0, (SELECT oid FROM pg_database WHERE datname = current_database()))
+          AND mode NOT IN ('AccessShareLock', 'RowShareLock', 'RowExclusiveLock', 'SIReadLock')
+          AND relation IN (SELECT $1::int8::oid
+                           UNION ALL SELECT indexrelid FROM pg_index WHERE indrelid = $1::int8::oid)
+        ORDER BY granted DESC, relation <> $1::int8::oid, leader_pid IS NOT NULL, l.pid LIMIT 1";
+    views::select::<Holder>(QUERY, &table.to_u32()).pop().map(|holder| holder.name)
+}

@@ -1,0 +1,61 @@
+-- Whatever holds the horizon, oldest first. $1 lists what the views do not tell of processes.
+-- A remedy's comment is constant: a line break in a name would end it.
+WITH process AS (
+    SELECT * FROM jsonb_to_recordset($1) AS (pid int, is_ignored bool, temp_schema oid)
+), activity AS (
+    SELECT *, pid IN (SELECT pid FROM pg_stat_replication) AND datid IS NULL AS is_standby,
+           CASE WHEN backend_xmin IS NULL OR age(backend_xid) > age(backend_xmin)
+                THEN backend_xid ELSE backend_xmin END AS held,
+           nullif(concat_ws(', ', 'role ' || usename, nullif(application_name, ''), state), '') AS who
+    FROM pg_stat_activity
+), on_standby (remedy) AS (
+    VALUES ('ALTER SYSTEM SET hot_standby_feedback = off; SELECT pg_reload_conf(); '
+            '-- on the standby, unless you end its oldest query there')
+), holder (kind, identifier, database, held, since, remedy, detail, writer, catalogs, tables) AS (
+    -- Another database's snapshots hold only the shared catalogs, but its writers hold ours.
+    SELECT CASE WHEN is_standby THEN 'standby' ELSE 'backend' END, pid::text, datname, held,
+           CASE WHEN is_standby THEN backend_start ELSE xact_start END,
+           CASE WHEN is_standby THEN (TABLE on_standby)
+                ELSE format('SELECT pg_terminate_backend(%s);', pid) END,
+           who, backend_xid, here, here
+    FROM activity, LATERAL (
+        SELECT CASE WHEN datname <> current_database() AND NOT pg_is_in_recovery()
+                    THEN backend_xid ELSE held END) reach (here)
+    WHERE held IS NOT NULL AND leader_pid IS NULL AND pid <> pg_backend_pid()
+      AND pid NOT IN (SELECT pid FROM process WHERE is_ignored)
+    UNION ALL
+    SELECT 'prepared_transaction', gid, database, transaction, prepared,
+           format('ROLLBACK PREPARED %L; -- or COMMIT PREPARED, in its database', gid),
+           'role ' || owner, transaction, transaction, transaction
+    FROM pg_prepared_xacts
+    UNION ALL
+    SELECT 'replication_slot', slot_name, database, held,
+           (to_jsonb(slot) ->> 'inactive_since')::timestamptz,
+           CASE WHEN NOT active THEN format('SELECT pg_drop_replication_slot(%L);', slot_name)
+                WHEN slot_type = 'physical' THEN (TABLE on_standby)
+                ELSE format('SELECT pg_terminate_backend(%s, 5000); SELECT pg_drop_replication_slot(%L); '
+                            '-- unless its consumer catches up', active_pid, slot_name) END,
+           slot_type || CASE WHEN active THEN ', active' ELSE ', inactive' END, NULL, held, slot.xmin
+    FROM pg_replication_slots slot, LATERAL (
+        SELECT CASE WHEN slot.xmin IS NULL OR age(catalog_xmin) > age(slot.xmin)
+                    THEN catalog_xmin ELSE slot.xmin END) oldest (held)
+    WHERE held IS NOT NULL AND wal_status IS DISTINCT FROM 'lost'
+    UNION ALL
+    -- These hold back no cleanup, only the database's age. One row for each connection's oldest.
+    (SELECT DISTINCT ON (relnamespace) 'temp_table', coalesce(pid::text, schema), current_database(),
+            relfrozenxid, backend_start,
+            CASE WHEN pid IS NULL THEN format('DROP SCHEMA %s CASCADE;', schema)
+                 WHEN pid = pg_backend_pid() THEN 'DISCARD TEMP;'
+                 ELSE format('SELECT pg_terminate_backend(%s);', pid) END,
+            concat_ws(', ', format('table %s.%I', schema, relname), who), NULL::xid, NULL::xid, NULL::xid
+     FROM pg_class
+     JOIN (SELECT oid, quote_ident(nspname) FROM pg_namespace) namespace (id, schema) ON id = relnamespace
+     LEFT JOIN (process JOIN activity USING (pid)) ON temp_schema = relnamespace
+     WHERE relpersistence = 't' AND relkind = 'r' AND relfrozenxid <> '0' AND NOT pg_is_in_recovery()
+     ORDER BY relnamespace, age(relfrozenxid) DESC)
+)
+SELECT kind, identifier, database, greatest(age(held), 0) AS xid_age, since, remedy, detail,
+       held::text::int8 AS shared, catalogs::text::int8, tables::text::int8
+FROM holder
+-- A writer comes before the snapshots that are old because of it.
+ORDER BY age(held) DESC, (writer = held) IS TRUE DESC, since, identifier

@@ -1,0 +1,37 @@
+//! Looks inside tables. Nothing here dirties a page, writes WAL or needs a primary.
+
+pub mod advice;
+pub mod blockers;
+pub mod heaps;
+pub mod map_check;
+pub mod pressure;
+
+use crate::model::Block;
+use crate::pg::buffer::{Pinned, Ring};
+use crate::pg::heap::Heap;
+use crate::pg::{Reader, check_for_interrupts, inject};
+
+/// Room to read ahead in, and too little to evict the application's pages.
+const RING_KB: u32 = 1024;
+/// How many block numbers are held at a time.
+const BATCH: usize = 4096;
+
+/// Pins each of `blocks` in turn, and hands it on with what came beside its number.
+fn read_pages<T>(
+    heap: &Heap,
+    mut blocks: impl Iterator<Item = (Block, T)>,
+    mut each: impl FnMut(Pinned, T),
+) {
+    let ring = Ring::new(RING_KB);
+    loop {
+        let (batch, extras): (Vec<_>, Vec<_>) = blocks.by_ref().take(BATCH).unzip();
+        if batch.is_empty() {
+            return;
+        }
+        for (pin, extra) in Reader::new(heap, &ring, &batch).zip(extras) {
+            check_for_interrupts();
+            inject::point("inspect_page", pin.block());
+            each(pin, extra);
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! How old a table is, and the cutoffs that a run would get.
+//!
+//! A run asks the server. An inspection cannot: the server's routine warns, moves the
+//! "snapshot too old" threshold, and on a standby takes every table for overdue.
+
+use super::xid::{Cutoffs, Horizon, Mxid, Xid};
+
+/// The share of the forced age by which a run is aggressive, whatever the settings say.
+const TABLE_AGE_SHARE: f64 = 0.95;
+
+/// One of the two counters. All ages count back from `next`.
+#[derive(Clone, Copy, Debug)]
+pub struct Counter {
+    pub next: u32,
+    /// The oldest ID that may still be running.
+    pub oldest: u32,
+    pub freeze_min_age: u32,
+    pub freeze_table_age: u32,
+    /// Where autovacuum is forced. For multixacts, the server lowers it as members run out.
+    pub freeze_max_age: u32,
+}
+
+impl Counter {
+    fn age(&self, id: u32) -> u32 {
+        self.next.wrapping_sub(id).cast_signed().max(0) as u32
+    }
+
+    fn is_old(&self, id: u32) -> bool {
+        let latest = (f64::from(self.freeze_max_age) * TABLE_AGE_SHARE) as u32;
+        self.age(id) >= self.freeze_table_age.min(latest)
+    }
+
+    fn freeze_limit(&self, counts_from_oldest: bool) -> u32 {
+        let (held, least) =
+            (self.age(self.oldest), self.freeze_min_age.min(self.freeze_max_age / 2));
+        let from_oldest = counts_from_oldest && held + least <= self.freeze_max_age;
+        self.next.wrapping_sub(if from_oldest { held + least } else { held.max(least) })
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Clock {
+    pub xids: Counter,
+    pub mxids: Counter,
+    /// 15 counts `freeze_min_age` from the oldest running ID, later versions from the next.
+    pub counts_from_oldest: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Age {
+    pub xids: u32,
+    pub mxids: u32,
+    /// The larger of the two, as a share of the age at which autovacuum is forced.
+    pub share: f64,
+    /// Old enough for an aggressive run.
+    pub is_old: bool,
+    /// Old, and a run would make it younger.
+    pub can_advance: bool,
+    /// Old, and only a running transaction keeps a run from making it younger.
+    pub is_held: bool,
+}
+
+impl Clock {
+    /// The cutoffs for a table, and whether the run is aggressive.
+    pub fn cutoffs(&self, table: Horizon, freeze: bool) -> (Cutoffs, bool) {
+        let oldest = Horizon { xid: Xid(self.xids.oldest), mxid: Mxid(self.mxids.oldest) };
+        let limit = Horizon {
+            xid: Xid(self.xids.freeze_limit(self.counts_from_oldest).max(3)),
+            mxid: Mxid(self.mxids.freeze_limit(self.counts_from_oldest).max(1)),
+        };
+        let cutoffs = Cutoffs { table, oldest, freeze: if freeze { oldest } else { limit } };
+        (cutoffs, freeze || self.xids.is_old(table.xid.0) || self.mxids.is_old(table.mxid.0))
+    }
+
+    pub fn age(&self, table: Horizon) -> Age {
+        let (xids, mxids) = (self.xids.age(table.xid.0), self.mxids.age(table.mxid.0));
+        let share = |age: u32, of: &Counter| f64::from(age) / f64::from(of.freeze_max_age.max(1));
+        let idle = |counter: Counter| Counter { oldest: counter.next, ..counter };
+        let unhindered = Self { xids: idle(self.xids), mxids: idle(self.mxids), ..*self };
+        let can_advance = self.can_advance(table);
+        Age {
+            xids,
+            mxids,
+            share: share(xids, &self.xids).max(share(mxids, &self.mxids)),
+            is_old: self.cutoffs(table, false).1,
+            can_advance,
+            is_held: !can_advance && unhindered.can_advance(table),
+        }
+    }
+
+    fn can_advance(&self, table: Horizon) -> bool {
+        let limit = self.cutoffs(table, false).0.freeze;
+        (self.xids.is_old(table.xid.0) && table.xid.precedes(limit.xid))
+            || (self.mxids.is_old(table.mxid.0) && table.mxid.precedes(limit.mxid))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    fn counter(next: u32, held: u32) -> Counter {
+        let oldest = next.wrapping_sub(held);
+        Counter { next, oldest, freeze_min_age: 50, freeze_table_age: 150, freeze_max_age: 200 }
+    }
+
+    proptest! {
+        #![proptest_config(crate::model::seeded())]
+
+        #[test]
+        fn one_run_leaves_nothing_to_advance(
+            next in prop_oneof![3u32..400, any::<u32>()],
+            (held, age) in (0u32..400, 0u32..400),
+            counts_from_oldest: bool,
+        ) {
+            let clock = Clock { xids: counter(next, held), mxids: counter(9, 0), counts_from_oldest };
+            let table = Horizon { xid: Xid(next.wrapping_sub(held + age)), mxid: Mxid(9) };
+            prop_assume!(table.xid.is_normal() && Xid(clock.xids.oldest).is_normal());
+            let (cutoffs, aggressive) = clock.cutoffs(table, false);
+            prop_assert_eq!((clock.age(table).xids, aggressive), (held + age, held + age >= 150));
+            prop_assert!(!cutoffs.oldest.xid.precedes(cutoffs.freeze.xid));
+            let frozen = Horizon { xid: cutoffs.freeze.xid, ..table };
+            prop_assert!(!clock.age(frozen).can_advance);
+        }
+    }
+
+    #[test]
+    fn scarce_members_make_young_multixacts_old() {
+        let table = Horizon { xid: Xid(990), mxid: Mxid(960) };
+        let mut clock =
+            Clock { xids: counter(1000, 0), mxids: counter(1000, 0), counts_from_oldest: false };
+        assert_eq!((clock.age(table).share, clock.age(table).is_old), (0.2, false));
+        clock.mxids.freeze_max_age = 20;
+        assert_eq!((clock.age(table).share, clock.age(table).can_advance), (2.0, true));
+    }
+}
