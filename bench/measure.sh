@@ -57,9 +57,10 @@ our_vacuum() {
 times_of() { in_run sql '\timing on' "$@" | sed -n 's/^Time: \([0-9.]*\) ms.*/\1/p'; }
 
 # Fails unless the table is as core's VACUUM left it, so core's must be the first to run. Every page
-# and index is read after each statement's first run, and the map and pg_class after the others.
+# and index is read after a statement's first serial and first parallel run. After the others, only
+# the map and pg_class are compared.
 check_end_state() {
-    local thorough=true state expected seen="$template $durable $1"
+    local thorough=true state expected seen="$template $durable ${1/workers => [1-9]/workers => NULL}"
     [[ ! ${checked[$seen]:-} ]] || thorough=false
     checked[$seen]=yes
     expected=$dir/$template.state

@@ -16,7 +16,7 @@ measure_serial_share() {
             FROM jsonb_each(details['steps']) steps(name, step)
             WHERE jsonb_array_length(step['participants']) = 2) overlap
         WHERE parent IS NULL AND workers = 1"
-    check_end_state "$(our_workers=1 our_vacuum)"
+    check_end_state "$(our_vacuum)"
     share=$(<"$scratch/share")
     [[ $share ]] || die "no worker started for $workload"
 }
