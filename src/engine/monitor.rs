@@ -7,7 +7,7 @@ use crate::model::budget::{Backlog, Pace};
 use crate::pg::error;
 use crate::pg::progress::{Amounts, Phase, Progress};
 use crate::pg::usage::Usage;
-use crate::pg::watch::Watch;
+use crate::pg::watch::{self, Watch};
 use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -94,6 +94,10 @@ impl<'a> Monitor<'a> {
         if self.watch.stop().is_some() || (self.step.get() == Step::Scan && self.scan_is_late(now))
         {
             self.shared.board.halt.store(true, Relaxed);
+            // In an index, workers go on, and must keep to the throttle.
+            if self.shared.job.rate.is_on() && matches!(self.step.get(), Step::Scan | Step::Reap) {
+                watch::wake_workers();
+            }
         }
         let amounts = self.measure(now);
         self.amounts.set(amounts);

@@ -7,6 +7,10 @@ const SHARE_FOR_INDEXES: f64 = 0.65;
 /// Estimates run short more often than long: the index's pages are colder than the heap's.
 const MARGIN: f64 = 1.2;
 
+/// Kept back besides, for what does not grow with the pages: waking workers, or a busy machine.
+const SLACK_SHARE: f64 = 0.1;
+const MOST_SLACK_MS: f64 = 1000.0;
+
 /// Milliseconds of wall-clock time for one page.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Pace {
@@ -42,7 +46,11 @@ impl Pace {
 
     /// The time to keep back from a budget of `budget_ms` for Indexes and Reap.
     pub fn reserve(self, backlog: Backlog, budget_ms: f64) -> f64 {
-        (self.index_pass(backlog) * MARGIN).min(budget_ms * SHARE_FOR_INDEXES)
+        if backlog.stubs == 0 {
+            return 0.0;
+        }
+        let slack = (budget_ms * SLACK_SHARE).min(MOST_SLACK_MS);
+        (self.index_pass(backlog) * MARGIN + slack).min(budget_ms * SHARE_FOR_INDEXES)
             + self.heap_pages(backlog.stub_pages) * MARGIN
     }
 }

@@ -153,6 +153,8 @@ pub fn attempt<R>(body: impl FnOnce() -> R) -> Result<R, Error> {
     // resource owner come back.
     unsafe {
         let (memory, owner) = (pg_sys::CurrentMemoryContext, pg_sys::CurrentResourceOwner);
+        // The server refuses a subtransaction while a change to `pg_class` is unannounced.
+        pg_sys::CommandCounterIncrement();
         pg_sys::BeginInternalSubTransaction(std::ptr::null());
         pg_sys::CurrentMemoryContext = memory;
         let result = error::catch(body);

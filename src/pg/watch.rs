@@ -2,12 +2,14 @@
 //!
 //! An index access method can be left only by an error. Inside `Watch::interruptible` the timer
 //! therefore cancels the statement, and `Watch::caused` tells that error from a user's cancel.
+//! Both set the same flag, so the signal of a user's cancel is noted on its way to the server.
 
 use super::error::{Code, Error};
 use super::relation::Relation;
-use super::{check_for_interrupts, ffi, settings};
+use super::{check_for_interrupts, ffi, transaction};
 use once_cell::sync::Lazy;
 use pgrx::pg_sys;
+use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, Ordering::SeqCst};
 use std::time::Instant;
 
@@ -21,6 +23,15 @@ pub enum Stop {
     Waiter(i32),
 }
 
+impl std::fmt::Display for Stop {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self {
+            Stop::Deadline => write!(out, "the time budget ran out"),
+            Stop::Waiter(pid) => write!(out, "process {pid} waited for a lock"),
+        }
+    }
+}
+
 /// What the timer's handler shares with the code that it interrupts.
 struct State {
     deadline: Option<Instant>,
@@ -30,7 +41,12 @@ struct State {
     yields: AtomicBool,
     waiter: AtomicI32,
     interruptible: AtomicBool,
+    /// By the timer.
     cancelled: AtomicBool,
+    /// By a user or by one of the server's timeouts, which all send `SIGINT`.
+    signalled: AtomicBool,
+    /// The server's own handling of that signal.
+    on_signal: libc::sigaction,
 }
 
 static WATCHED: AtomicPtr<State> = AtomicPtr::new(std::ptr::null_mut());
@@ -53,27 +69,63 @@ impl State {
     fn find_waiter(&self) -> Option<i32> {
         // SAFETY: the array of processes and the table of locks stay mapped for good, so even a
         // stale pointer into them can be read.
-        unsafe {
-            let all = pg_sys::ProcGlobal;
-            (0..(*all).allProcCount as usize).map(|at| (*all).allProcs.add(at)).find_map(
-                |process| {
-                    let lock = (&raw const (*process).waitLock).read_volatile();
-                    let tag =
-                        (!lock.is_null()).then(|| (&raw const (*lock).tag).read_volatile())?;
-                    let mode = (&raw const (*process).waitLockMode).read_volatile();
-                    let flags = (&raw const (*process).statusFlags).read_volatile();
-                    let is_ours = u32::from(tag.locktag_type)
-                        == pg_sys::LockTagType::LOCKTAG_RELATION
-                        && tag.locktag_field1 == self.database
-                        && self
-                            .locks
-                            .iter()
-                            .any(|&(oid, least)| oid == tag.locktag_field2 && mode >= least);
-                    let is_autovacuum = u32::from(flags) & pg_sys::PROC_IS_AUTOVACUUM != 0;
-                    (is_ours && !is_autovacuum).then(|| (&raw const (*process).pid).read_volatile())
-                },
-            )
+        processes().find_map(|process| unsafe {
+            let lock = (&raw const (*process).waitLock).read_volatile();
+            let tag = (!lock.is_null()).then(|| (&raw const (*lock).tag).read_volatile())?;
+            let mode = (&raw const (*process).waitLockMode).read_volatile();
+            let flags = (&raw const (*process).statusFlags).read_volatile();
+            let is_ours = u32::from(tag.locktag_type) == pg_sys::LockTagType::LOCKTAG_RELATION
+                && tag.locktag_field1 == self.database
+                && self
+                    .locks
+                    .iter()
+                    .any(|&(oid, least)| oid == tag.locktag_field2 && mode >= least);
+            let is_autovacuum = u32::from(flags) & pg_sys::PROC_IS_AUTOVACUUM != 0;
+            (is_ours && !is_autovacuum).then(|| (&raw const (*process).pid).read_volatile())
+        })
+    }
+}
+
+fn processes() -> impl Iterator<Item = *mut pg_sys::PGPROC> {
+    // SAFETY: the array is fixed when the server starts.
+    unsafe {
+        let all = pg_sys::ProcGlobal;
+        (0..(*all).allProcCount as usize).map(move |at| (*all).allProcs.add(at))
+    }
+}
+
+/// Cuts short the throttle's sleep in each of our workers. Such a sleep can last seconds.
+pub fn wake_workers() {
+    // SAFETY: a process's entry can always be read. The signal carries no message, and a server
+    // process that gets it by mistake only sets its latch.
+    unsafe {
+        for process in processes().filter(|&process| process != pg_sys::MyProc) {
+            let pid = (&raw const (*process).pid).read_volatile();
+            if pid > 0 && (&raw const (*process).lockGroupLeader).read_volatile() == pg_sys::MyProc
+            {
+                libc::kill(pid, libc::SIGUSR1);
+            }
         }
+    }
+}
+
+/// Returns the handling of `SIGINT` that was in force, and puts `new` in its place.
+fn swap_signal_action(new: Option<&libc::sigaction>) -> libc::sigaction {
+    // SAFETY: zeros are a valid action, and the call fails only for a bad signal number.
+    unsafe {
+        let mut old = std::mem::zeroed();
+        libc::sigaction(libc::SIGINT, new.map_or(std::ptr::null(), std::ptr::from_ref), &mut old);
+        old
+    }
+}
+
+unsafe extern "C" fn on_signal(signal: c_int) {
+    // SAFETY: this handler is in force only while there is a state. The server's handlers take
+    // just the number, and `start` has checked that there is one.
+    unsafe {
+        let state = &*WATCHED.load(SeqCst);
+        state.signalled.store(true, SeqCst);
+        std::mem::transmute::<usize, extern "C" fn(c_int)>(state.on_signal.sa_sigaction)(signal);
     }
 }
 
@@ -98,7 +150,6 @@ unsafe extern "C-unwind" fn on_timer() {
 
 pub struct Watch {
     state: std::rc::Rc<State>,
-    had_statement_timeout: bool,
 }
 
 impl Watch {
@@ -119,19 +170,32 @@ impl Watch {
             waiter: AtomicI32::new(0),
             interruptible: AtomicBool::new(false),
             cancelled: AtomicBool::new(false),
+            signalled: AtomicBool::new(false),
+            on_signal: swap_signal_action(None),
         });
-        let watch =
-            Self { state, had_statement_timeout: settings::statement_time_left().is_some() };
+        let watch = Self { state };
         if watch.can_stop() {
-            let timer = *TIMER;
-            WATCHED.store(std::rc::Rc::as_ptr(&watch.state).cast_mut(), SeqCst);
-            // SAFETY: the timer is registered, and `drop` disables it.
-            unsafe {
-                let first = pg_sys::GetCurrentTimestamp() + i64::from(PERIOD_MS) * 1000;
-                ffi::guarded(|| ffi::enable_timeout_every(timer, first, PERIOD_MS));
-            }
+            watch.arm();
         }
         watch
+    }
+
+    fn arm(&self) {
+        let (timer, servers) = (*TIMER, self.state.on_signal);
+        WATCHED.store(std::rc::Rc::as_ptr(&self.state).cast_mut(), SeqCst);
+        if ![libc::SIG_DFL, libc::SIG_IGN].contains(&servers.sa_sigaction) {
+            let sa_sigaction = on_signal as *const () as usize;
+            swap_signal_action(Some(&libc::sigaction { sa_sigaction, ..servers }));
+        }
+        // One of the ticks comes just after the deadline.
+        let left = self.state.deadline.map(|at| at.saturating_duration_since(Instant::now()));
+        let first_ms =
+            left.map_or(PERIOD_MS, |left| (left.as_millis() % PERIOD_MS as u128) as i32 + 2);
+        // SAFETY: the timer is registered, and `drop` disables it.
+        unsafe {
+            let first = pg_sys::GetCurrentTimestamp() + i64::from(first_ms) * 1000;
+            ffi::guarded(|| ffi::enable_timeout_every(timer, first, PERIOD_MS));
+        }
     }
 
     pub fn can_stop(&self) -> bool {
@@ -163,19 +227,41 @@ impl Watch {
         result
     }
 
+    /// Runs `body`, and undoes it if a stop comes first. Not for parallel mode.
+    pub fn attempt<R>(&self, body: impl FnOnce() -> R) -> Result<R, Stop> {
+        if !self.can_stop() {
+            return Ok(body());
+        }
+        transaction::attempt(|| self.interruptible(body)).map_err(|error| {
+            self.stop().filter(|_| self.caused(&error)).unwrap_or_else(|| error.raise())
+        })
+    }
+
     pub fn caused(&self, error: &Error) -> bool {
-        let timed_out = self.had_statement_timeout && settings::statement_time_left().is_none();
         error.code == Code::ERRCODE_QUERY_CANCELED
             && self.state.cancelled.load(SeqCst)
-            && !timed_out
+            && !self.state.signalled.load(SeqCst)
     }
 }
 
 impl Drop for Watch {
     fn drop(&mut self) {
-        if !WATCHED.swap(std::ptr::null_mut(), SeqCst).is_null() {
-            // SAFETY: the timer is registered, so this cannot fail.
-            unsafe { ffi::disable_timeout(*TIMER, false) }
+        if WATCHED.load(SeqCst) != std::rc::Rc::as_ptr(&self.state).cast_mut() {
+            return;
         }
+        // SAFETY: the timer is registered, so disabling cannot fail. The flag is this process's.
+        unsafe {
+            ffi::disable_timeout(*TIMER, false);
+            // If another error came first, our cancel must not hit whatever the caller does next.
+            let pending = &raw mut pg_sys::QueryCancelPending;
+            if self.state.cancelled.load(SeqCst) && pending.read_volatile() != 0 {
+                pending.write_volatile(0);
+                if self.state.signalled.load(SeqCst) {
+                    pending.write_volatile(1);
+                }
+            }
+        }
+        swap_signal_action(Some(&self.state.on_signal));
+        WATCHED.store(std::ptr::null_mut(), SeqCst);
     }
 }
