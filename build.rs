@@ -9,12 +9,13 @@ const HEADERS: &str = "
 #include \"access/nbtree.h\"
 #include \"catalog/partition.h\"
 #include \"catalog/pg_inherits.h\"
+#include \"tcop/utility.h\"
 #include \"utils/timeout.h\"
 ";
 
 const FUNCTIONS: &str = "_bt_(start_vacuum|end_vacuum|end_vacuum_callback|checkpage|pagedel\
     |delitems_vacuum|pendingfsm_init|pendingfsm_finalize)|find_all_inheritors|get_partition_ancestors\
-    |RegisterTimeout|enable_timeout_every|disable_timeout|get_timeout_active\
+    |standard_ProcessUtility|RegisterTimeout|enable_timeout_every|disable_timeout|get_timeout_active\
     |get_timeout_finish_time|err(start|code|msg_internal|detail_internal|hint|finish)";
 const TYPES: &str = "BT(VacState|PendingFSM|VacuumPosting|VacuumPostingData|CycleId\
     |PageOpaqueData)|TimeoutId|timeout_handler_proc|xl_heap_(prune|vacuum|freeze_tuple)";

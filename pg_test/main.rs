@@ -3,11 +3,13 @@
 pub mod support;
 
 mod bad_input;
+mod citus;
 mod failsafe;
 mod finish;
 mod history;
 mod indexes;
 mod inspect;
+mod intercept;
 mod oracles;
 mod owner;
 mod pruning;

@@ -18,4 +18,5 @@ load_hook!(load);
 fn load() {
     pg::check_server_version();
     pg::settings::define();
+    pg::hook::install(api::intercept::begin);
 }

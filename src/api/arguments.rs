@@ -14,11 +14,11 @@ use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
 /// The server's own limits for the settings of the same names.
-const WORKERS: RangeInclusive<i32> = 0..=1024;
+pub const WORKERS: RangeInclusive<i32> = 0..=1024;
 const COST_DELAY_MS: RangeInclusive<f64> = 0.0..=100.0;
 const COST_LIMIT: RangeInclusive<i32> = 1..=10_000;
 const WORK_MEM_KB: RangeInclusive<i32> = 64..=i32::MAX;
-const RING_KB: RangeInclusive<i32> = 128..=16 * 1024 * 1024;
+pub const RING_KB: RangeInclusive<i32> = 128..=16 * 1024 * 1024;
 const BLOCKS: RangeInclusive<i64> = 0..=Block::MAX as i64 - 1;
 
 /// A longer budget is no limit in practice, and `'infinity'` must not overflow the clock.

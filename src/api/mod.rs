@@ -3,6 +3,7 @@
 mod arguments;
 mod history;
 mod inspect;
+pub mod intercept;
 mod one_heap;
 mod vacuum;
 mod verbose;

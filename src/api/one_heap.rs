@@ -53,7 +53,8 @@ pub fn vacuum_here(
     let window = target.resumes.then(|| state.open_window(&heap, &mut options));
     verbose::starting(&heap, &options);
     let memory = state.memory(&heap);
-    let mut report = security::as_owner_of(&heap, || engine::vacuum(&heap, &options, memory));
+    let mut report =
+        security::as_owner_of(&heap, transactions, || engine::vacuum(&heap, &options, memory));
     state.learn(&mut report, window);
     verbose::finished(&heap, &options, &report);
     // In the caller's transaction the lock goes at once: there may be thousands of heaps.

@@ -10,7 +10,7 @@ use crate::pg::catalog::{Class, Kind};
 use crate::pg::error::{Code, Error};
 use crate::pg::settings::Server;
 use crate::pg::transaction::{self, Permit, Transactions};
-use crate::pg::{heap, security, store};
+use crate::pg::{citus, heap, security, store};
 
 crate::sql_function!("vacuum_ext_vacuum", vacuum);
 crate::sql_function!("vacuum_ext_run", run);
@@ -145,6 +145,7 @@ fn members(root: Oid, request: &Request, transactions: Transactions) -> Vec<Clas
         class.check_is_heap().unwrap_or_else(|refusal| refusal.raise());
     }
     security::check_may_vacuum(&class).unwrap_or_else(|refusal| refusal.raise());
+    citus::refuse_if_distributed(&class);
     if class.kind != Kind::Partitioned {
         return vec![class];
     }

@@ -18,6 +18,8 @@ pub enum Hints {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
     pub workers: Option<u32>,
+    /// A limit on the number that is chosen, as `VACUUM`'s `PARALLEL` is.
+    pub most_workers: Option<u32>,
     /// `None` is `auto`.
     pub strategy: Option<Strategy>,
     /// Overrides the table's `vacuum_index_cleanup`.

@@ -117,7 +117,8 @@ impl<'h> Plan<'h> {
         };
         // A temporary table's pages are in this process's own buffers.
         let slots = if self.heap.is_temp() { 0 } else { server.worker_slots };
-        self.options.workers.or_else(from_work).unwrap_or(0).min(slots)
+        let most = self.options.most_workers.map_or(slots, |most| most.min(slots));
+        self.options.workers.or_else(from_work).unwrap_or(0).min(most)
     }
 
     /// For the largest step that the run may come to.

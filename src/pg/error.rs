@@ -115,6 +115,12 @@ pub fn info(message: String) {
     Error { code, message, detail: None, hint: None }.say(pg_sys::INFO);
 }
 
+/// A line for those who have set `log_min_messages` or `client_min_messages` to `debug1`.
+pub fn debug(message: String) {
+    let code = Code::ERRCODE_SUCCESSFUL_COMPLETION;
+    Error { code, message, detail: None, hint: None }.say(pg_sys::DEBUG1);
+}
+
 struct Fields {
     code: i32,
     message: CString,

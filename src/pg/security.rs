@@ -2,8 +2,11 @@
 
 use super::catalog::Class;
 use super::error::{Code, Error};
+use super::relation::Relation;
+use super::transaction::Transactions;
 use super::{Oid, compat};
 use pgrx::pg_sys;
+use std::ffi::{CStr, CString};
 
 pub use compat::may_vacuum;
 
@@ -27,14 +30,26 @@ pub fn check_may_inspect(class: &Class) -> Result<(), Error> {
     })
 }
 
-/// Runs `body` as the relation's owner.
-pub fn as_owner_of<R>(relation: &super::relation::Relation, body: impl FnOnce() -> R) -> R {
-    as_role(relation.form().relowner, body)
+const SAFE_PATH: &CStr = c"pg_catalog, pg_temp";
+
+/// Runs `body` as the relation's owner. Under an intercepted `VACUUM`, index expressions see the
+/// search path that this server's own would show them.
+pub fn as_owner_of<R>(relation: &Relation, way: Transactions, body: impl FnOnce() -> R) -> R {
+    let path = match way == Transactions::Statement && !compat::RESTRICTS_SEARCH_PATH {
+        // SAFETY: the setting's value is a C string.
+        true => unsafe { CStr::from_ptr(pg_sys::namespace_search_path) },
+        false => SAFE_PATH,
+    };
+    as_role_with_path(relation.form().relowner, &CString::from(path), body)
 }
 
-/// Runs `body` as `role`, with a search path that only the catalog is on, and undoes whatever
-/// it sets. After an error the abort does the undoing.
+/// Runs `body` as `role`, with a search path that only the catalog is on.
 pub(super) fn as_role<R>(role: Oid, body: impl FnOnce() -> R) -> R {
+    as_role_with_path(role, SAFE_PATH, body)
+}
+
+/// Undoes whatever `body` sets. After an error the abort does the undoing.
+fn as_role_with_path<R>(role: Oid, path: &CStr, body: impl FnOnce() -> R) -> R {
     let (mut caller, mut context) = (pg_sys::InvalidOid, 0);
     // SAFETY: changes this process's identity, and changes it back.
     unsafe {
@@ -43,7 +58,7 @@ pub(super) fn as_role<R>(role: Oid, body: impl FnOnce() -> R) -> R {
             role,
             context | pg_sys::SECURITY_RESTRICTED_OPERATION as i32,
         );
-        let result = super::settings::with(c"search_path", c"pg_catalog, pg_temp", body);
+        let result = super::settings::with(c"search_path", path, body);
         pg_sys::SetUserIdAndSecContext(caller, context);
         result
     }

@@ -6,9 +6,18 @@ use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting, pg_sys};
 use std::ffi::CStr;
 use std::time::Duration;
 
+pub static INTERCEPT_VACUUM: GucSetting<bool> = GucSetting::<bool>::new(false);
 pub static SPLIT_BTREES: GucSetting<bool> = GucSetting::<bool>::new(true);
 
 pub fn define() {
+    GucRegistry::define_bool_guc(
+        c"vacuum_ext.intercept_vacuum",
+        c"Makes VACUUM statements use vacuum_ext.",
+        c"VACUUM FULL, autovacuum and tables that are not heaps stay with the server's own code.",
+        &INTERCEPT_VACUUM,
+        GucContext::Userset,
+        GucFlags::default(),
+    );
     GucRegistry::define_bool_guc(
         c"vacuum_ext.split_btrees",
         c"Lets several processes vacuum one large B-tree.",

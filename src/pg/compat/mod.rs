@@ -3,6 +3,7 @@
 mod access;
 mod freezing;
 mod resources;
+mod statement;
 mod statistics;
 
 #[cfg_attr(any(feature = "pg15", feature = "pg16"), path = "prune_then_freeze.rs")]
@@ -17,6 +18,7 @@ pub use access::*;
 pub use freezing::*;
 pub use read_ahead::Reader;
 pub use resources::*;
+pub use statement::*;
 pub use statistics::*;
 
 use super::error::{Code, Error};
