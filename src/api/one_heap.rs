@@ -12,6 +12,7 @@ use crate::pg::relation::{Lock, Relation, Unavailable, Wait};
 use crate::pg::settings::Server;
 use crate::pg::throttle::Throttle;
 use crate::pg::transaction::Transactions;
+use crate::pg::watch::Watch;
 use crate::pg::{Oid, security};
 use std::time::{Duration, Instant};
 
@@ -45,6 +46,12 @@ pub fn vacuum_here(
     };
     if request.time_left() == Some(Duration::ZERO) {
         return untouched(Outcome::OutOfTime, "The time budget ran out before its turn.");
+    }
+    // DDL on a parent locks the partitions one by one, and must not wait for us at each.
+    if let Some(parent) = target.parent.filter(|_| options.yield_to_locks)
+        && let Err(Unavailable::Locked) = Relation::open(parent, Lock::Index, request.wait())
+    {
+        return untouched(Outcome::Locked, "Another process has locked its parent.");
     }
     let Some(heap) = open(target, request.wait())? else {
         return untouched(Outcome::Locked, "Another process holds a conflicting lock.");
@@ -117,12 +124,19 @@ pub fn analyze(oid: Oid, request: &Request, transactions: Transactions) {
         let allowed = Class::find(oid).is_some_and(|class| security::may_vacuum(&class));
         if allowed
             && request.time_left() != Some(Duration::ZERO)
-            && let Ok(_locked) = Relation::open(oid, Lock::Vacuum, request.wait())
+            && let Ok(table) = Relation::open(oid, Lock::Vacuum, request.wait())
         {
             let (options, server) = (&request.options, Server::now());
             let _throttle = Throttle::start(options.rate(&server));
             let ring = Ring::new(options.ring_share_kb(&server, 1));
-            heap::analyze(oid, options.verbose, request.lock_wait == Wait::No, &ring);
+            let watch = Watch::start(options.deadline, options.yield_to_locks, &table, []);
+            let run = || heap::analyze(oid, options.verbose, request.lock_wait == Wait::No, &ring);
+            if let Err(stop) = watch.attempt(run) {
+                let message = format!("vacuum_ext did not finish analyzing {}", table.name());
+                Error::new(Code::ERRCODE_WARNING, message, "Run ANALYZE on it later.")
+                    .detail(format!("It stopped because {stop}."))
+                    .notice();
+            }
         }
     });
 }

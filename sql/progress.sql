@@ -1,0 +1,31 @@
+-- The leader fills the last four slots of its entry, which the server leaves unused: a mark, the
+-- workers, the thousandths done, and the milliseconds left. See src/pg/progress.rs.
+CREATE VIEW vacuum_ext.progress AS
+SELECT
+    run.pid,
+    db.datname::pg_catalog.text AS database,
+    CASE WHEN db.datname OPERATOR(pg_catalog.=) pg_catalog.current_database()
+        THEN run.relid::pg_catalog.regclass::pg_catalog.text
+        ELSE run.relid::pg_catalog.text
+    END AS relation,
+    ('[0:6]={plan,scan,indexes,reap,cleanup,truncate,finish}'::pg_catalog.text[])[run.param1] AS phase,
+    pg_catalog.round(done.permille OPERATOR(pg_catalog.*) 0.1, 1) AS percent,
+    pg_catalog.rpad(pg_catalog.repeat('#', done.permille::integer OPERATOR(pg_catalog./) 50), 20, '.') AS bar,
+    CASE WHEN is_ours THEN run.param18 END AS workers,
+    CASE WHEN is_ours AND run.param20 OPERATOR(pg_catalog.>=) 0 THEN
+        pg_catalog.make_interval(secs => pg_catalog.ceil(run.param20 OPERATOR(pg_catalog.*) 0.001))
+    END AS eta,
+    CASE WHEN is_ours THEN 'vacuum_ext' WHEN NOT is_ours THEN 'core' END AS engine
+FROM pg_catalog.pg_stat_get_progress_info('VACUUM') AS run
+LEFT JOIN pg_catalog.pg_database AS db ON db.oid OPERATOR(pg_catalog.=) run.datid
+CROSS JOIN LATERAL (SELECT run.param17 OPERATOR(pg_catalog.=) x'766163657874'::bigint) AS mark (is_ours)
+CROSS JOIN LATERAL (SELECT CASE
+    WHEN run.param1 OPERATOR(pg_catalog.>=) 5 THEN 1000
+    WHEN is_ours THEN run.param19
+    -- Of its own vacuums, the server tells only how far the scan has come.
+    WHEN run.param1 OPERATOR(pg_catalog.=) 1 AND run.param2 OPERATOR(pg_catalog.>) 0
+        THEN (run.param3 OPERATOR(pg_catalog.*) 1000) OPERATOR(pg_catalog./) run.param2
+END) AS done (permille);
+COMMENT ON VIEW vacuum_ext.progress IS
+    'A row for each vacuum that is running in the cluster: its phase, how far it is, and the time left.';
+GRANT SELECT ON vacuum_ext.progress TO PUBLIC;
