@@ -133,6 +133,8 @@ pub struct Board {
     pub started: AtomicU32,
     /// Participants that are doing work now, and so share the throttle.
     pub working: AtomicU32,
+    /// How many more pages may stay in shared buffers for a later step.
+    pub may_keep: AtomicU32,
     pub scan_claims: Claims,
     pub reap_claims: Claims,
     pub deferred: SharedCell<Deferred>,
@@ -219,7 +221,8 @@ impl<'a> Shared<'a> {
             .into_iter();
         let mut layout = Layout::default();
         layout.add(1, move |_| job);
-        layout.add(1, |_| Board::default());
+        let may_keep = plan.options.pages_to_keep(&plan.server);
+        layout.add(1, move |_| Board { may_keep: may_keep.into(), ..Board::default() });
         layout.add(participants as usize, |_| SharedCell::<Tally>::default());
         layout.add(slots.len(), move |_| slots.next().expect("a slot for each index"));
         layout.add(mark_words, |_| AtomicU32::default());

@@ -244,6 +244,7 @@ impl<'a> Sweep<'a> {
         });
         match kind {
             _ if is_revisit => {}
+            Kind::Leaf if self.found.live_tids == 0 => self.me.keep(tree.index, pin),
             Kind::Leaf | Kind::Internal => {}
             Kind::HalfDead => self.empty.add(block),
             Kind::Deleted(safe_xid) if !tree.is_reusable(safe_xid) => {

@@ -55,6 +55,14 @@ impl Options {
         }
     }
 
+    /// How many pages that a later step needs again may stay outside the ring. None may if
+    /// somebody has set the ring's size, which is then all that the run takes.
+    pub fn pages_to_keep(&self, server: &Server) -> u32 {
+        const MOST_KB: u64 = 256 * 1024;
+        let kilobytes = (server.shared_buffers_kb / 8).min(MOST_KB);
+        if self.ring_kb.or(server.ring_kb).is_some() { 0 } else { kilobytes as u32 / 8 }
+    }
+
     /// One of `participants` processes' part of the ring.
     pub fn ring_share_kb(&self, server: &Server, participants: u32) -> u32 {
         /// Core's ring is so small that nearly every page written waits for a flush of the WAL.

@@ -6,9 +6,10 @@ use super::monitor::Monitor;
 use super::{indexes, reap, scan};
 use crate::model::dead_set::DeadSet;
 use crate::model::throttle::Mode;
-use crate::pg::buffer::Ring;
+use crate::pg::buffer::{Pinned, Ring};
 use crate::pg::heap::{self, Heap};
 use crate::pg::index::Index;
+use crate::pg::relation::Relation;
 use crate::pg::throttle::Throttle;
 use crate::pg::usage::Usage;
 use std::cell::Cell;
@@ -121,6 +122,15 @@ impl<'a> Participant<'a> {
             let added_ms = slept_ms / f64::from(self.working());
             self.delay_ms.set(self.delay_ms.get() + added_ms);
             self.shared.board.gauges.delay_micros.fetch_add((added_ms * 1e3) as u64, Relaxed);
+        }
+    }
+
+    /// Releases a page that a later step will change again. While the allowance lasts it stays
+    /// in shared buffers, which saves a write and a read.
+    pub fn keep(&self, relation: &Relation, pin: Pinned) {
+        let take = |left: u32| left.checked_sub(1);
+        if self.shared.board.may_keep.fetch_update(Relaxed, Relaxed, take).is_ok() {
+            pin.release_for_later(relation);
         }
     }
 

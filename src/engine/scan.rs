@@ -89,6 +89,9 @@ pub fn scan_ranges(me: &Participant, dead: DeadSet, tally: &mut Tally) {
                 tally.unfinished = Some(block);
                 break;
             }
+            if scanner.has_collected() {
+                me.keep(me.heap, pin);
+            }
         }
     }
     scanner.finish(tally);
@@ -182,16 +185,16 @@ impl<'a> Scanner<'a> {
             // Somebody may be about to use the page, and has then recorded it already.
             Space::Unused if heap.recorded_free_space(block) > 0 => {}
             Space::Unused => self.free_space.record(block, PAGE_SIZE - HEADER_SIZE),
-            Space::Free(_) if self.awaits_reap() => {}
+            Space::Free(_) if self.has_collected() && self.me.shared.job.reap_is_certain => {}
             Space::Free(bytes) => self.free_space.record(block, bytes),
         }
         self.count(block);
         true
     }
 
-    fn awaits_reap(&self) -> bool {
-        let has_stubs = !self.pruner.survey.stubs.is_empty();
-        has_stubs && self.writer.is_some() && self.me.shared.job.reap_is_certain
+    /// Whether the last page has stubs in the dead set.
+    fn has_collected(&self) -> bool {
+        self.writer.is_some() && !self.pruner.survey.stubs.is_empty()
     }
 
     fn clean(&mut self, page: &mut Locked<Cleanup>) -> Space {

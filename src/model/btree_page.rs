@@ -1,9 +1,9 @@
 //! Reads a B-tree page and finds its dead entries. `pg::layout` checks the numbers.
 
 use super::Block;
-use super::dead_set::DeadSet;
-use super::offsets::{Offset, Offsets};
-use super::page::{HEADER_SIZE, Malformed, PAGE_SIZE, Page, u16_at, u32_at};
+use super::dead_set::{DeadPage, DeadSet};
+use super::offsets::{Offset, Offsets, SLOTS};
+use super::page::{HEADER_SIZE, Item, Malformed, PAGE_SIZE, Page, u16_at, u32_at};
 
 pub const SPECIAL_SIZE: usize = 16;
 pub const NEXT_AT: usize = 4;
@@ -99,62 +99,101 @@ pub struct Deletions {
     pub positions: Vec<u16>,
     pub dead_tids: u32,
     pub live_tids: u32,
+    /// The leaf's posting lists: each one's offset and length, and all their TIDs' answers.
+    lists: Vec<(Offset, usize)>,
+    answers: Vec<bool>,
 }
 
+/// Looks TIDs up. Neighbouring entries often point to one heap page, which is then found once.
+struct Lookup<'a> {
+    dead: DeadSet<'a>,
+    block: Block,
+    page: DeadPage<'a>,
+}
+
+impl Lookup<'_> {
+    #[inline(always)]
+    fn is_dead(&mut self, tid: &[u8]) -> bool {
+        let block = block_of(tid);
+        if block != self.block {
+            (self.block, self.page) = (block, self.dead.page(block));
+        }
+        self.page.contains(u16_at(tid, 4))
+    }
+}
+
+/// A TID stores the high half of its block number first.
 #[inline(always)]
-fn tid(bytes: &[u8]) -> (Block, Offset) {
-    (u32::from(u16_at(bytes, 0)) << 16 | u32::from(u16_at(bytes, 2)), u16_at(bytes, 4))
+fn block_of(tid: &[u8]) -> Block {
+    u32_at(tid, 0).rotate_left(16)
 }
 
 impl Deletions {
+    /// All lookups come first, and nothing waits for their answers, so their cache misses overlap.
     pub fn find(&mut self, leaf: BtreePage, dead: DeadSet) -> Result<(), Malformed> {
         let page = leaf.0;
         if page.item_count() > MAX_ENTRIES {
             return Err(Malformed("it has too many line pointers"));
         }
-        self.whole.clear();
-        self.thinned.clear();
-        self.positions.clear();
-        // Neighbouring entries often point to one heap page, which is then looked up once.
-        let mut last = (0, dead.page(0));
-        let mut is_dead = |(block, offset): (Block, Offset)| {
-            if block != last.0 {
-                last = (block, dead.page(block));
-            }
-            last.1.contains(offset)
-        };
-        let (mut tids, mut dead_tids) = (0, 0);
+        self.lists.clear();
+        self.answers.clear();
+        let mut lookup = Lookup { dead, block: 0, page: dead.page(0) };
+        let mut gone = [false; SLOTS];
         for (offset, item) in page.items().skip(leaf.high_keys()) {
             let head: &[u8; 8] = page.head(item)?;
-            let (block, heap_offset) = tid(head);
             if u16_at(head, TID_SIZE) & ALT_TID == 0 {
-                let gone = is_dead((block, heap_offset));
-                self.whole.push_if(gone, offset);
-                tids += 1;
-                dead_tids += u32::from(gone);
-                continue;
+                gone[usize::from(offset) % SLOTS] = lookup.is_dead(head);
+            } else {
+                let tids = posting_list(page, item, head)?;
+                self.lists.push((offset, tids.len()));
+                self.answers.extend(tids.iter().map(|tid| lookup.is_dead(tid)));
             }
-            // The TID's fields hold the position and the length of a posting list.
-            let count = usize::from(heap_offset & POSTING_COUNT);
-            let list = (page.0.get(item.position() + block as usize..))
-                .and_then(|rest| rest.get(..count * TID_SIZE))
-                .filter(|_| heap_offset & IS_POSTING != 0 && count > 0)
-                .ok_or(Malformed("a leaf entry is neither a TID nor a posting list"))?;
-            let start = self.positions.len();
-            let entries = (0..).zip(list.as_chunks::<TID_SIZE>().0);
-            self.positions.extend(entries.filter(|(_, t)| is_dead(tid(*t))).map(|(at, _)| at));
-            let gone = self.positions.len() - start;
-            if gone == count {
-                self.whole.push(offset);
-            } else if gone > 0 {
-                self.thinned.push(Thinned { offset, start, count: gone });
-            }
-            tids += count as u32;
-            dead_tids += gone as u32;
         }
-        (self.dead_tids, self.live_tids) = (dead_tids, tids - dead_tids);
+
+        let gone = &mut gone[..=page.item_count()];
+        let count = |answers: &[bool]| answers.iter().map(|&dead| u32::from(dead)).sum::<u32>();
+        let singles = page.item_count().saturating_sub(leaf.high_keys()) - self.lists.len();
+        self.dead_tids = count(gone) + count(&self.answers);
+        self.live_tids = (singles + self.answers.len()) as u32 - self.dead_tids;
+        self.whole.clear();
+        self.thinned.clear();
+        if self.dead_tids > 0 {
+            self.sort_lists(gone);
+            self.whole.select(0, gone.iter().copied());
+        }
         Ok(())
     }
+
+    /// Marks the posting lists that die whole as `gone`, and describes those that are thinned.
+    fn sort_lists(&mut self, gone: &mut [bool]) {
+        self.positions.resize(self.answers.len(), 0);
+        let (mut answers, mut start) = (&self.answers[..], 0);
+        for &(offset, length) in &self.lists {
+            let mut count = 0;
+            for (position, &dead) in (0..).zip(answers.split_off(..length).unwrap_or_default()) {
+                self.positions[start + count] = position;
+                count += usize::from(dead);
+            }
+            gone[usize::from(offset)] = count == length;
+            if (1..length).contains(&count) {
+                self.thinned.push(Thinned { offset, start, count });
+                start += count;
+            }
+        }
+    }
+}
+
+/// The entry's own TID holds the position and the length of its list.
+fn posting_list<'a>(
+    page: Page<'a>,
+    item: Item,
+    head: &[u8],
+) -> Result<&'a [[u8; TID_SIZE]], Malformed> {
+    let (position, length) = (block_of(head) as usize, u16_at(head, 4));
+    (page.0.get(item.position() + position..))
+        .and_then(|rest| rest.as_chunks().0.get(..usize::from(length & POSTING_COUNT)))
+        .filter(|tids| length & IS_POSTING != 0 && !tids.is_empty())
+        .ok_or(Malformed("a leaf entry is neither a TID nor a posting list"))
 }
 
 #[cfg(test)]

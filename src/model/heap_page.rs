@@ -47,6 +47,18 @@ impl<'a> Tuple<'a> {
         }
     }
 
+    /// xmin and xmax as one word, for comparing.
+    #[inline(always)]
+    pub fn ids(self) -> u64 {
+        u64::from_ne_bytes(*self.0.first_chunk().expect("a header is longer than that"))
+    }
+
+    /// Both infomasks as one word, for comparing.
+    #[inline(always)]
+    pub fn flags(self) -> u32 {
+        u32_at(self.0, INFOMASK2_AT)
+    }
+
     #[inline(always)]
     pub fn infomask2(self) -> u16 {
         u16_at(self.0, INFOMASK2_AT)

@@ -29,15 +29,21 @@ impl Offsets {
     }
 
     pub fn push(&mut self, offset: Offset) {
-        self.push_if(true, offset);
+        self.items[self.len] = offset;
+        self.len += 1;
     }
 
-    /// Does not branch: which tuples of a page are dead is unpredictable.
+    /// Replaces the list with the offsets of the items that are `wanted`, without branching:
+    /// which tuples of a page are dead is unpredictable. Work the answers out beforehand, since
+    /// each one decides where the next store goes and so holds up the loads that follow.
     #[inline(always)]
-    pub fn push_if(&mut self, wanted: bool, offset: Offset) {
-        debug_assert!(self.len < SLOTS);
-        self.items[self.len % SLOTS] = offset;
-        self.len += usize::from(wanted);
+    pub fn select(&mut self, first: Offset, wanted: impl Iterator<Item = bool>) {
+        let mut len = 0;
+        for (at, wanted) in wanted.enumerate().take(SLOTS) {
+            self.items[len % SLOTS] = first + at as Offset;
+            len += usize::from(wanted);
+        }
+        self.len = len;
     }
 }
 

@@ -24,7 +24,7 @@ pub struct Malformed(pub &'static str);
 
 #[inline(always)]
 pub fn u16_at(bytes: &[u8], at: usize) -> u16 {
-    u16::from_ne_bytes([bytes[at], bytes[at + 1]])
+    u16::from_ne_bytes(bytes[at..at + 2].try_into().expect("two bytes"))
 }
 
 #[inline(always)]
@@ -97,8 +97,8 @@ impl<'a> Page<'a> {
     /// The first `N` bytes of an item's tuple.
     #[inline(always)]
     pub fn head<const N: usize>(self, item: Item) -> Result<&'a [u8; N], Malformed> {
-        (self.0.get(item.position()..))
-            .and_then(<[u8]>::first_chunk)
+        (self.0.get(item.position()..item.position() + N))
+            .and_then(|bytes| bytes.try_into().ok())
             .ok_or(Malformed("a line pointer leads outside the page"))
     }
 

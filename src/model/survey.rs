@@ -4,15 +4,18 @@
 //! visibility routines it sets no hint bit; it lists the hints that could be set.
 
 mod forecast;
+mod judge;
 #[cfg(test)]
 mod tests;
 
 pub use forecast::Forecast;
 
-use super::heap_page::*;
+use super::heap_page::Tuple;
 use super::offsets::{MAX_HEAP_ITEMS, Offset, Offsets, SLOTS};
 use super::page::{ItemState, Malformed, Page};
 use super::xid::{Cutoffs, Horizon, Xid};
+use judge::{Judge, Verdict};
+use std::hint::select_unpredictable;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Status {
@@ -48,20 +51,8 @@ pub enum Fate {
     Dead,
 }
 
-#[derive(Clone, Copy)]
-struct Verdict {
-    fate: Fate,
-    freezable: bool,
-    hint: u16,
-    /// Who deleted or updated the tuple, unless they aborted.
-    deleter: Xid,
-}
-
-const NO_VERDICT: Verdict =
-    Verdict { fate: Fate::Live, freezable: false, hint: 0, deleter: Xid::INVALID };
-
 /// What holds for the page as a whole. A survivor is a tuple that is not dead.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Findings {
     /// Dead ones included.
     pub tuples: u32,
@@ -93,15 +84,48 @@ pub struct Findings {
     pub dead_horizon: Horizon,
 }
 
+/// A verdict, ready for the next tuple with the same stamp.
+#[derive(Clone, Copy)]
+struct Memo {
+    ids: u64,
+    flags: u64,
+    verdict: Verdict,
+    /// What such a tuple adds to six counts of 10 bits, so that one addition does them all.
+    counts: u64,
+}
+
+impl Memo {
+    const NONE: Memo = Memo { ids: 0, flags: u64::MAX, verdict: Verdict::NONE, counts: 0 };
+
+    fn new(tuple: Tuple, verdict: Verdict) -> Self {
+        let live = matches!(verdict.fate, Fate::Live | Fate::Deleting);
+        let (recent, dead) = (verdict.fate == Fate::RecentlyDead, verdict.fate == Fate::Dead);
+        let ones = [true, live, recent, verdict.hint != 0, dead, verdict.freezable];
+        let counts = ones.into_iter().rev().fold(0, |word, one| word << 10 | u64::from(one));
+        Self { ids: tuple.ids(), flags: tuple.flags().into(), verdict, counts }
+    }
+
+    fn unpack(counts: u64) -> [u32; 6] {
+        std::array::from_fn(|field| (counts >> (field * 10)) as u32 & 0x3ff)
+    }
+
+    /// Zero if the tuple has this stamp.
+    #[inline(always)]
+    fn differs(&self, tuple: Tuple) -> u64 {
+        (self.ids ^ tuple.ids()) | (self.flags ^ u64::from(tuple.flags()))
+    }
+}
+
 /// Made once and reused for every page.
 pub struct Survey {
     pub cutoffs: Cutoffs,
     freezable_before: Xid,
     verdicts: [Verdict; SLOTS],
+    young: (Horizon, Xid),
     pub found: Findings,
     /// Tuples that pruning would remove.
     pub dead: Offsets,
-    /// Line pointers that are LP_DEAD already.
+    /// Line pointers that are LP_DEAD already, in no particular order.
     pub stubs: Offsets,
     /// Survivors whose xmin would be frozen if the page were.
     pub freezable: Offsets,
@@ -112,7 +136,8 @@ impl Survey {
         Box::new(Self {
             cutoffs,
             freezable_before,
-            verdicts: [NO_VERDICT; SLOTS],
+            verdicts: [Verdict::NONE; SLOTS],
+            young: Default::default(),
             found: Findings::default(),
             dead: Offsets::default(),
             stubs: Offsets::default(),
@@ -125,53 +150,62 @@ impl Survey {
             return Err(Malformed("it has too many line pointers"));
         }
         server.refresh();
-        let oldest = self.cutoffs.oldest;
-        self.found = Findings { horizon: oldest, dead_horizon: oldest, ..Findings::default() };
-        self.dead.clear();
+        let mut judge = Judge::new(self.cutoffs, self.freezable_before);
         self.stubs.clear();
-        self.freezable.clear();
 
         // Most pages hold one or two distinct stamps, so remember the last two verdicts.
-        let mut recent: [Option<(Stamp, Verdict)>; 2] = [None; 2];
-        let (mut tuples, mut live, mut recently_dead, mut unhinted) = (0, 0, 0, 0);
-        let mut dead_flags = 0;
+        let (mut last, mut before) = (Memo::NONE, Memo::NONE);
+        let mut counts = 0;
         for (offset, item) in page.items() {
+            let slot = &mut self.verdicts[usize::from(offset) % SLOTS];
             if item.state() != ItemState::Normal {
-                self.verdicts[usize::from(offset) % SLOTS] = NO_VERDICT;
-                self.stubs.push_if(item.state() == ItemState::Dead, offset);
-                if item.state() == ItemState::Redirect {
+                *slot = Verdict::NONE;
+                if item.state() == ItemState::Dead {
+                    self.stubs.push(offset);
+                } else if item.state() == ItemState::Redirect {
                     let target = page.item(item.position() as Offset).map(|item| item.state());
-                    self.found.mends_chains |= target != Some(ItemState::Normal);
+                    judge.found.mends_chains |= target != Some(ItemState::Normal);
                 }
                 continue;
             }
             let tuple = Tuple::at(page, item)?;
-            let stamp = tuple.stamp();
-            let verdict = match recent {
-                [Some((seen, verdict)), _] if seen == stamp => verdict,
-                [_, Some((seen, verdict))] if seen == stamp => verdict,
-                _ => {
-                    let verdict = self.judge(tuple, stamp, server);
-                    recent = [Some((stamp, verdict)), recent[0]];
-                    verdict
-                }
-            };
-            let is_dead = verdict.fate == Fate::Dead;
-            self.verdicts[usize::from(offset) % SLOTS] = verdict;
-            self.dead.push_if(is_dead, offset);
-            self.freezable.push_if(verdict.freezable, offset);
-            tuples += 1;
-            live += u32::from(matches!(verdict.fate, Fate::Live | Fate::Deleting));
-            recently_dead += u32::from(verdict.fate == Fate::RecentlyDead);
-            unhinted += u32::from(verdict.hint != 0);
-            dead_flags |= if is_dead { tuple.infomask2() } else { 0 };
+            if last.differs(tuple).min(before.differs(tuple)) != 0 {
+                std::hint::cold_path();
+                (last, before) = (Memo::new(tuple, judge.judge(tuple, server)), last);
+            }
+            let memo = select_unpredictable(last.differs(tuple) == 0, &last, &before);
+            *slot = memo.verdict;
+            counts += memo.counts;
         }
-        self.found.tuples = tuples;
-        self.found.live = live;
-        self.found.recently_dead = recently_dead;
-        self.found.unhinted = unhinted;
-        self.found.mends_chains |= dead_flags & (HOT_UPDATED | HEAP_ONLY) != 0;
+
+        let [tuples, live, recently_dead, unhinted, dead, freezable] = Memo::unpack(counts);
+        let verdicts =
+            |any: u32| self.verdicts[1..][..if any > 0 { page.item_count() } else { 0 }].iter();
+        self.dead.select(1, verdicts(dead).map(|verdict| verdict.fate == Fate::Dead));
+        self.freezable.select(1, verdicts(freezable).map(|verdict| verdict.freezable));
+        self.found = Findings { tuples, live, recently_dead, unhinted, ..judge.found };
+        self.young = judge.young;
         Ok(())
+    }
+
+    /// Follows the pruning of a page that had no chain to mend, which spares reading it again.
+    /// Its hints were set and its dead tuples became stubs, unless all stubs were `freed`.
+    /// If it was `frozen`, no survivor had an xmax.
+    pub fn follow_plain_prune(&mut self, frozen: bool, freed: bool) {
+        let found = &mut self.found;
+        found.tuples -= self.dead.len() as u32;
+        (found.unhinted, found.newest_deleter) = (0, Xid::INVALID);
+        found.dead_horizon = self.cutoffs.oldest;
+        self.dead.iter().for_each(|&offset| self.stubs.push(offset));
+        self.dead.clear();
+        if freed {
+            self.stubs.clear();
+        }
+        if frozen {
+            (found.horizon, found.newest_xmin) = self.young;
+            found.must_freeze = false;
+            self.freezable.clear();
+        }
     }
 
     pub fn needs_pruning(&self) -> bool {
@@ -187,127 +221,9 @@ impl Survey {
         self.all_visible() && !self.found.has_xmax && !self.found.newest_xmin.is_normal()
     }
 
-    /// The hint bits that the tuple at `offset` lacks.
+    /// The hint bits that the tuple at `offset` lacks, as long as `found.unhinted` is not zero.
     #[inline(always)]
     pub fn hint(&self, offset: Offset) -> u16 {
         self.verdicts[usize::from(offset) % SLOTS].hint
-    }
-
-    /// Judges one stamp, and adds to the findings whatever does not depend on how many bear it.
-    #[inline(never)]
-    fn judge(&mut self, tuple: Tuple, stamp: Stamp, server: &mut impl Transactions) -> Verdict {
-        let mut verdict = NO_VERDICT;
-        let mut horizon = self.cutoffs.oldest;
-        let mut must_freeze = false;
-        let mut xmax = Xid(stamp.xmax);
-        if stamp.has(XMAX_IS_MULTI) {
-            let multixact = server.multixact(tuple, &self.cutoffs);
-            (horizon, must_freeze) = (multixact.horizon, multixact.must_freeze);
-            xmax = multixact.updater.unwrap_or(Xid::INVALID);
-        }
-        horizon.include(xmax);
-        horizon.include(stamp.unfrozen_xmin().unwrap_or(Xid::INVALID));
-
-        let inserter = inserter_status(stamp, server, &mut verdict.hint);
-        verdict.fate = match inserter {
-            Status::Running => Fate::Inserting,
-            Status::Aborted => Fate::Dead,
-            _ => match deleter_status(stamp, xmax, server, &mut verdict.hint) {
-                Status::Aborted => Fate::Live,
-                status => {
-                    verdict.deleter = xmax;
-                    match status {
-                        Status::Running => Fate::Deleting,
-                        _ if xmax.precedes(self.cutoffs.oldest.xid) => Fate::Dead,
-                        _ => Fate::RecentlyDead,
-                    }
-                }
-            },
-        };
-
-        let (found, cutoffs) = (&mut self.found, &self.cutoffs);
-        found.odd |= stamp.has(MOVED) && !stamp.has(XMIN_FROZEN);
-        if verdict.fate == Fate::Dead {
-            found.dead_horizon.merge(horizon);
-            if Some(verdict.deleter) != stamp.unfrozen_xmin() {
-                found.newest_deleter = found.newest_deleter.newer(verdict.deleter);
-            }
-            return verdict;
-        }
-        if let Some(xvac) = tuple.mover() {
-            horizon.include(xvac);
-            found.odd = true;
-        }
-        found.has_rows = true;
-        found.has_xmax |= stamp.xmax != 0;
-        found.horizon.merge(horizon);
-        found.must_freeze |= must_freeze || horizon.xid.precedes(cutoffs.freeze.xid);
-        found.odd |= horizon.xid != cutoffs.oldest.xid && horizon.xid.precedes(cutoffs.table.xid);
-        if verdict.deleter.is_normal() {
-            found.next_prunable = match found.next_prunable {
-                Xid::INVALID => verdict.deleter,
-                other => other.older(verdict.deleter),
-            };
-        }
-        let xmin = stamp.unfrozen_xmin().unwrap_or(Xid::INVALID);
-        let seen_by_all = inserter == Status::Committed && xmin.precedes(cutoffs.oldest.xid);
-        found.has_invisible |= verdict.fate != Fate::Live || !seen_by_all;
-        if xmin.precedes(cutoffs.oldest.xid) {
-            found.newest_xmin = found.newest_xmin.newer(xmin);
-        }
-        verdict.freezable = xmin.is_normal() && xmin.precedes(self.freezable_before);
-        verdict
-    }
-}
-
-fn inserter_status(stamp: Stamp, server: &mut impl Transactions, hint: &mut u16) -> Status {
-    if stamp.has(XMIN_COMMITTED) {
-        return Status::Committed;
-    }
-    if stamp.has(XMIN_INVALID) {
-        return Status::Aborted;
-    }
-    if stamp.has(MOVED) {
-        // Its xmin says nothing. Running is the answer under which nothing happens to it.
-        return Status::Running;
-    }
-    let status = server.status(stamp.xmin);
-    *hint |= hint_for(status, XMIN_COMMITTED, XMIN_INVALID);
-    status
-}
-
-/// A row that nobody deleted counts as one whose deleter aborted.
-fn deleter_status(
-    stamp: Stamp,
-    xmax: Xid,
-    server: &mut impl Transactions,
-    hint: &mut u16,
-) -> Status {
-    if stamp.has(XMAX_INVALID) {
-        return Status::Aborted;
-    }
-    if stamp.has(XMAX_IS_MULTI) {
-        // No hint: it would speak for the multixact's other members too.
-        return if stamp.xmax_only_locks() { Status::Aborted } else { server.status(xmax) };
-    }
-    if stamp.xmax_only_locks() {
-        if !stamp.has(XMAX_COMMITTED) && server.status(xmax) != Status::Running {
-            *hint |= XMAX_INVALID;
-        }
-        return Status::Aborted;
-    }
-    if stamp.has(XMAX_COMMITTED) {
-        return Status::Committed;
-    }
-    let status = server.status(xmax);
-    *hint |= hint_for(status, XMAX_COMMITTED, XMAX_INVALID);
-    status
-}
-
-fn hint_for(status: Status, committed: u16, aborted: u16) -> u16 {
-    match status {
-        Status::Committed => committed,
-        Status::Aborted => aborted,
-        Status::Running | Status::Unflushed => 0,
     }
 }

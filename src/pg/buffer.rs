@@ -52,6 +52,14 @@ impl Pinned {
         Self { buffer, block }
     }
 
+    /// Releases the page so that the ring will not reuse its buffer: a ring passes over a buffer
+    /// that has been asked for outside it.
+    pub fn release_for_later(self, relation: &Relation) {
+        let block = self.block;
+        drop(self);
+        drop(Self::read(relation, block, &Ring::new(0)));
+    }
+
     /// # Safety
     /// The caller hands over its pin on `buffer`, which holds `block`.
     pub(super) unsafe fn from_raw(buffer: pg_sys::Buffer, block: Block) -> Self {

@@ -60,8 +60,8 @@ impl<'h> Pruner<'h> {
         &self.survey
     }
 
-    /// Prunes and freezes the surveyed page as `VACUUM` would, and surveys it again if it
-    /// changed. A page that needs neither is left untouched, hint bits included.
+    /// Prunes and freezes the surveyed page as `VACUUM` would, and keeps the survey up to
+    /// date. A page that needs neither is left untouched, hint bits included.
     pub fn prune_and_freeze(&mut self, page: &mut Locked<Cleanup>) -> Pruned {
         let found = self.survey.found;
         let frees_stubs = self.free_at_once && server::PRUNING_FREES_STUBS;
@@ -72,23 +72,34 @@ impl<'h> Pruner<'h> {
         }
         let is_plain = !(found.odd || found.mends_chains || (freezes && found.has_xmax));
         self.freezes.clear();
-        let pruned = if is_plain && (!freezes || self.plan_freezes(page.page())) {
+        if is_plain && (!freezes || self.plan_freezes(page.page())) {
+            return self.prune_plain(page, freezes, frees_stubs);
+        }
+        // With the hints in place the prune record carries the only image. With nothing to
+        // prune, the server decides about freezing by whether its own hints caused one.
+        if prunes {
             self.set_hints(page);
-            let silent = inject::is_on("bug_no_conflict");
-            let newest_deleter = if silent { Xid::INVALID } else { found.newest_deleter };
-            let plan =
-                PlainPrune { survey: &self.survey, freezes: &mut self.freezes, newest_deleter };
-            server::prune_plain(self.heap, page, plan, self.free_at_once);
-            Pruned { removed: self.survey.dead.len() as u32, frozen: self.freezes.len() as u32 }
-        } else {
-            // With the hints in place the prune record carries the only image. With nothing to
-            // prune, the server decides about freezing by whether its own hints caused one.
-            if prunes {
-                self.set_hints(page);
-            }
-            server::prune_any(self, page)
-        };
+        }
+        let pruned = server::prune_any(self, page);
         self.look(page);
+        pruned
+    }
+
+    fn prune_plain(&mut self, page: &mut Locked<Cleanup>, freezes: bool, frees: bool) -> Pruned {
+        self.set_hints(page);
+        let (survey, silent) = (&self.survey, inject::is_on("bug_no_conflict"));
+        let pruned =
+            Pruned { removed: survey.dead.len() as u32, frozen: self.freezes.len() as u32 };
+        let newest_deleter = if silent { Xid::INVALID } else { survey.found.newest_deleter };
+        let plan = PlainPrune { survey, freezes: &mut self.freezes, newest_deleter };
+        server::prune_plain(self.heap, page, plan, frees);
+        self.survey.follow_plain_prune(freezes, frees);
+        if cfg!(debug_assertions) && !self.survey.found.has_invisible {
+            // With no transaction still open on the page, a second look must agree.
+            let followed = (self.survey.found, self.survey.stubs.len());
+            let seen = self.look(page);
+            assert_eq!(followed, (seen.found, seen.stubs.len()));
+        }
         pruned
     }
 

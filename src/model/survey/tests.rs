@@ -1,4 +1,5 @@
 use super::*;
+use crate::model::heap_page::*;
 use crate::model::page::{Builder, PAGE_SIZE};
 use crate::model::xid::Mxid;
 use proptest::prelude::*;
