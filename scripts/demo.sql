@@ -1,5 +1,5 @@
 \echo 'Loading two million orders. Then an old batch is purged, and the newest are shipped.'
-CREATE TABLE orders (id bigint, customer int, status text, note char(40));
+CREATE TABLE orders (id bigint, customer int, status char(7), note char(40));
 INSERT INTO orders SELECT i, i % 50000, 'open', '' FROM generate_series(1, 2000000) i;
 ALTER TABLE orders ADD PRIMARY KEY (id);
 CREATE INDEX ON orders (customer);
