@@ -92,6 +92,11 @@ fn a_standby_gives_the_answers_of_its_primary() {
     for function in each_function() {
         reader.refuses(&call(function, "'scratch'"), "0A000");
     }
+
+    // A commit that was replayed, and is past the standby's own flushed point.
+    db.run("CREATE TABLE loaded AS SELECT generate_series(1, 1000) id");
+    standby.catch_up(&primary);
+    assert_eq!(reader.row(&call("explain", "'loaded'")), db.row(&call("explain", "'loaded'")));
 }
 
 #[test]

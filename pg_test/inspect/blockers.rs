@@ -118,7 +118,7 @@ fn an_old_temporary_table_names_its_backend() {
 }
 
 #[test]
-fn a_temporary_table_that_a_crash_left_is_named_by_its_schema() {
+fn a_temporary_table_that_a_crash_left_is_named_itself() {
     let mut cluster = Cluster::start();
     let owner = cluster.connect();
     owner.run("CREATE TEMP TABLE orphan (id int)");
@@ -126,7 +126,7 @@ fn a_temporary_table_that_a_crash_left_is_named_by_its_schema() {
     cluster.crash();
     let db = cluster.connect();
     let blocker = db.row(ALL);
-    assert!(blocker.text("identifier").starts_with("pg_temp_"));
+    assert!(blocker.text("identifier").ends_with(".orphan"));
     db.run(blocker.text("remedy"));
     assert!(db.rows(ALL).is_empty());
 }

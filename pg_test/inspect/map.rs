@@ -2,7 +2,8 @@
 
 use super::{call, extend};
 use crate::support::{BLOATED, Cluster, Session};
-use std::fs;
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
 
 const MAP_PAGE_BLOCKS: u64 = 32_672;
 
@@ -133,6 +134,36 @@ fn the_check_finds_a_map_that_is_older_than_its_table() {
     assert_eq!(found("stub"), ["5"]);
     assert_eq!(found("deleted"), ["7"]);
     assert_eq!(found("past the end"), ["238", "239"]);
+    db.vacuum("'t', disable_page_skipping => true");
+    assert_eq!(found(""), ["238", "239"]);
+}
+
+#[test]
+fn the_check_reports_pages_that_cannot_be_judged_and_goes_on() {
+    let mut cluster = Cluster::without_checksums(&[]);
+    let db = cluster.connect();
+    db.run("CREATE TABLE t AS SELECT generate_series(1, 900) id; VACUUM FREEZE t");
+    let heap = cluster.data().join(db.file("t"));
+    cluster.stop();
+    let plant = |fork: &str, at: u64, bytes: &[u8]| {
+        let file = File::options().write(true).open(format!("{}{fork}", heap.display())).unwrap();
+        file.write_all_at(bytes, at).unwrap();
+    };
+    // An unhinted row from a part of the commit log that is long gone.
+    plant("", 8160, &3_000_000_000u32.to_ne_bytes());
+    plant("", 8160 + 20, &0x0800u16.to_ne_bytes());
+    // A line pointer to the page's last four bytes, and a frozen bit without its visible one.
+    plant("", 8192 + 24, &(8188u32 | 1 << 15).to_ne_bytes());
+    plant("_vm", 24, &[0b11_10_11_11]);
+    cluster.launch_with(&[]);
+    assert_eq!(
+        cluster.connect().column("SELECT block || ' ' || problem FROM vacuum_ext.vm_check('t')"),
+        [
+            "0 marked all-frozen, but holds a row that is not frozen",
+            "1 marked all-visible, but a line pointer leads outside the page",
+            "2 marked all-frozen, but not all-visible",
+        ]
+    );
 }
 
 #[test]

@@ -42,14 +42,14 @@ WITH process AS (
     WHERE held IS NOT NULL AND wal_status IS DISTINCT FROM 'lost'
     UNION ALL
     -- These hold back no cleanup, only the database's age. One row for each connection's oldest.
-    (SELECT DISTINCT ON (relnamespace) 'temp_table', coalesce(pid::text, schema), current_database(),
+    (SELECT DISTINCT ON (relnamespace) 'temp_table', coalesce(pid::text, name), current_database(),
             relfrozenxid, backend_start,
-            CASE WHEN pid IS NULL THEN format('DROP SCHEMA %s CASCADE;', schema)
+            CASE WHEN pid IS NULL THEN format('DROP TABLE %s;', name)
                  WHEN pid = pg_backend_pid() THEN 'DISCARD TEMP;'
                  ELSE format('SELECT pg_terminate_backend(%s);', pid) END,
-            concat_ws(', ', format('table %s.%I', schema, relname), who), NULL::xid, NULL::xid, NULL::xid
+            concat_ws(', ', 'table ' || name, who), NULL::xid, NULL::xid, NULL::xid
      FROM pg_class
-     JOIN (SELECT oid, quote_ident(nspname) FROM pg_namespace) namespace (id, schema) ON id = relnamespace
+     CROSS JOIN format('%s.%I', relnamespace::regnamespace, relname) name
      LEFT JOIN (process JOIN activity USING (pid)) ON temp_schema = relnamespace
      WHERE relpersistence = 't' AND relkind = 'r' AND relfrozenxid <> '0' AND NOT pg_is_in_recovery()
      ORDER BY relnamespace, age(relfrozenxid) DESC)

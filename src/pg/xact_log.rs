@@ -1,8 +1,8 @@
 //! Answers the survey's questions about transactions, asking the server once for each.
 
 use super::buffer::Locked;
-use super::compat;
 use super::heap::Heap;
+use super::{aging, compat};
 use crate::model::heap_page::{Tuple, XMAX_INVALID};
 use crate::model::survey::{Multixact, Status, Survey, Transactions};
 use crate::model::xid::{Cutoffs, Xid};
@@ -21,7 +21,9 @@ pub struct XactLog {
 impl XactLog {
     pub fn new(heap: &Heap) -> Self {
         let cache = Box::new([(Xid::INVALID, Status::Aborted, u64::MAX); CACHE_SIZE]);
-        Self { permanent: heap.needs_wal(), page: 0, cache }
+        // A standby only predicts for its primary, where every commit that it knows is flushed.
+        let permanent = heap.needs_wal() && !aging::is_standby();
+        Self { permanent, page: 0, cache }
     }
 
     /// Surveys a locked page of `heap`, and raises an error if it cannot be read.
