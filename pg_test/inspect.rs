@@ -94,7 +94,7 @@ fn a_standby_gives_the_answers_of_its_primary() {
     }
 
     // A commit that was replayed, and is past the standby's own flushed point.
-    db.run("CREATE TABLE loaded AS SELECT generate_series(1, 1000) id");
+    db.run("CREATE TABLE loaded (id int); INSERT INTO loaded SELECT generate_series(1, 1000)");
     standby.catch_up(&primary);
     assert_eq!(reader.row(&call("explain", "'loaded'")), db.row(&call("explain", "'loaded'")));
 }
