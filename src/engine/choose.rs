@@ -48,14 +48,14 @@ pub(super) fn live_rows(plan: &Plan, census: &Census) -> f64 {
 /// What a run that has seen the whole table leaves for the next.
 pub(super) fn remember(plan: &Plan, ledger: &Ledger, before: Option<&Memory>) -> Memory {
     let is_clean = ledger.stubs_left() == 0;
-    let known = before.map_or(&[][..], |memory| &memory.indexes);
-    let indexes = plan.indexes.iter().zip(&ledger.indexes).filter_map(|((_, now), result)| {
-        let earlier = known.iter().find(|then| then.filenode == now.filenode).copied();
-        if is_clean || result.bulk_deletes > 0 { Some(*now) } else { earlier }
-    });
     let (live_rows, deletes) = match before {
         Some(before) if !is_clean => (before.live_rows, before.deletes),
         _ => (live_rows(plan, &ledger.census) as u64, plan.heap.deletes()),
     };
-    Memory { stubs_left: ledger.stubs_left(), live_rows, deletes, indexes: indexes.collect() }
+    let (stubs_left, nothing) = (ledger.stubs_left(), Memory::default());
+    let mut next = Memory { stubs_left, live_rows, deletes, ..Memory::default() };
+    for ((_, now), result) in plan.indexes.iter().zip(&ledger.indexes) {
+        before.unwrap_or(&nothing).carry(*now, is_clean || result.bulk_deletes > 0, &mut next);
+    }
+    next
 }

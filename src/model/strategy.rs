@@ -15,6 +15,13 @@ const CAPACITY_SHARE: f64 = 0.75;
 const FRESH_SHARE: f64 = 0.125;
 /// Nothing but a bulk delete removes a deleted row's entries, so tolerate only this share.
 const DELETED_SHARE: f64 = 0.1;
+/// Even an index whose columns do not change splits a page now and then.
+const GROWTH_SHARE: f64 = 0.02;
+/// One that is found to have grown this much is not drifting, and gets no tolerance.
+const LEAP_SHARE: f64 = 0.03;
+/// Bottom-up deletion looks at no more than six heap pages to save a leaf. An index whose leaves
+/// each point to many more grows in a leap when it is skipped, and is cheap to vacuum besides.
+const HEAP_PAGES_PER_LEAF: u64 = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -43,6 +50,33 @@ pub struct Memory {
     pub live_rows: u64,
     pub deletes: u64,
     pub indexes: Vec<IndexMemory>,
+    /// The files of the indexes that have grown in a leap, and not stood still since.
+    #[serde(default)]
+    pub growing: Vec<u32>,
+}
+
+impl Memory {
+    /// Carries an index over into `next`. `is_clean` means that it has no dead entries now.
+    pub fn carry(&self, now: IndexMemory, is_clean: bool, next: &mut Memory) {
+        let then = self.index(now.filenode);
+        next.indexes.extend(if is_clean { Some(now) } else { then });
+        let is_growing = match is_clean {
+            true => then.is_some() && self.has_grown(now, LEAP_SHARE),
+            false => self.growing.contains(&now.filenode),
+        };
+        next.growing.extend(is_growing.then_some(now.filenode));
+    }
+
+    fn index(&self, filenode: u32) -> Option<IndexMemory> {
+        self.indexes.iter().find(|then| then.filenode == filenode).copied()
+    }
+
+    /// An index that we know nothing of counts as grown.
+    fn has_grown(&self, now: IndexMemory, tolerance: f64) -> bool {
+        let tolerance = if self.growing.contains(&now.filenode) { 0.0 } else { tolerance };
+        let then = self.index(now.filenode);
+        then.is_none_or(|then| f64::from(now.pages) > f64::from(then.pages) * (1.0 + tolerance))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -134,8 +168,8 @@ pub fn choose(facts: &Facts) -> Decision {
     if stubs == 0 {
         return all(format!("There are {found}, so the indexes need only their cleanup."));
     }
-    let grown: Vec<bool> = facts.indexes.iter().map(|now| has_grown(now, facts.memory)).collect();
-    let (growing, total) = (grown.iter().filter(|&&grown| grown).count(), grown.len());
+    let chosen: Vec<bool> = facts.indexes.iter().map(|&now| is_pressed(now, facts)).collect();
+    let (pressed, total) = (chosen.iter().filter(|&&chosen| chosen).count(), chosen.len());
     if facts.requested.is_none() {
         let few = (stub_pages as f64) < f64::from(pages) * BYPASS_PAGE_SHARE;
         if few && stubs < BYPASS_STUBS && !facts.partial {
@@ -144,26 +178,30 @@ pub fn choose(facts: &Facts) -> Decision {
         if let Some(why) = why_reap(facts) {
             return all(format!("There are {found}, and {why}."));
         }
-        if growing == total {
-            return all(format!("There are {found}, and every index of {total} has grown."));
+        if pressed == total {
+            return all(format!("There are {found}, and every index is under pressure."));
         }
     }
     let reason = format!(
         "The fullest page has {} stubs and room for {}, so {found} stay; \
-         {growing} of {total} indexes grew.",
+         {pressed} of {total} indexes are under pressure.",
         facts.fullest_page, facts.capacity
     );
-    if growing == 0 && facts.requested.is_none() {
+    if pressed == 0 && facts.requested.is_none() {
         return none(true, reason);
     }
-    Decision { strategy: Strategy::Selective, indexes: grown, cleanup: true, reason }
+    Decision { strategy: Strategy::Selective, indexes: chosen, cleanup: true, reason }
 }
 
-/// An index that we know nothing of counts as grown.
-fn has_grown(now: &IndexMemory, memory: Option<&Memory>) -> bool {
-    let known = memory.map_or(&[][..], |memory| &memory.indexes);
-    let then = known.iter().find(|then| then.filenode == now.filenode);
-    then.is_none_or(|then| now.pages > then.pages)
+/// Whoever asks for `selective` gets exactly the indexes that have grown.
+fn is_pressed(now: IndexMemory, facts: &Facts) -> bool {
+    facts.memory.is_none_or(|memory| match facts.requested {
+        Some(_) => memory.has_grown(now, 0.0),
+        None => {
+            memory.has_grown(now, GROWTH_SHARE)
+                || u64::from(now.pages) * HEAP_PAGES_PER_LEAF < facts.stub_pages
+        }
+    })
 }
 
 /// Why the stubs cannot wait, if they cannot.
@@ -190,3 +228,6 @@ fn why_reap(facts: &Facts) -> Option<String> {
     ((fresh as f64) < stubs as f64 * FRESH_SHARE)
         .then(|| format!("only {fresh} are new since the last run, so waiting no longer pays"))
 }
+
+#[cfg(test)]
+mod tests;
