@@ -11,6 +11,7 @@ mod history;
 mod indexes;
 mod inspect;
 mod intercept;
+mod maintain;
 mod oracles;
 mod owner;
 mod progress;

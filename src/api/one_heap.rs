@@ -120,23 +120,27 @@ fn truncate_open(heap: &Heap, options: &Options, report: &mut Report) {
 
 /// Runs `ANALYZE` on one relation, unless the time is up or its lock is not to be had.
 pub fn analyze(oid: Oid, request: &Request, transactions: Transactions) {
-    transactions.each(|| {
-        let allowed = Class::find(oid).is_some_and(|class| security::may_vacuum(&class));
-        if allowed
-            && request.time_left() != Some(Duration::ZERO)
-            && let Ok(table) = Relation::open(oid, Lock::Vacuum, request.wait())
-        {
-            let (options, server) = (&request.options, Server::now());
-            let _throttle = Throttle::start(options.rate(&server));
-            let ring = Ring::new(options.ring_share_kb(&server, 1));
-            let watch = Watch::start(options.deadline, options.yield_to_locks, &table, []);
-            let run = || heap::analyze(oid, options.verbose, request.lock_wait == Wait::No, &ring);
-            if let Err(stop) = watch.attempt(run) {
-                let message = format!("vacuum_ext did not finish analyzing {}", table.name());
-                Error::new(Code::ERRCODE_WARNING, message, "Run ANALYZE on it later.")
-                    .detail(format!("It stopped because {stop}."))
-                    .notice();
-            }
-        }
-    });
+    transactions.each(|| analyze_here(oid, request));
+}
+
+/// The same inside `each`. Returns whether it got to its end.
+pub fn analyze_here(oid: Oid, request: &Request) -> bool {
+    let allowed = Class::find(oid).is_some_and(|class| security::may_vacuum(&class));
+    if !allowed || request.time_left() == Some(Duration::ZERO) {
+        return false;
+    }
+    let Ok(table) = Relation::open(oid, Lock::Vacuum, request.wait()) else { return false };
+    let (options, server) = (&request.options, Server::now());
+    let _throttle = Throttle::start(options.rate(&server));
+    let ring = Ring::new(options.ring_share_kb(&server, 1));
+    let watch = Watch::start(options.deadline, options.yield_to_locks, &table, []);
+    let run = || heap::analyze(oid, options.verbose, request.lock_wait == Wait::No, &ring);
+    let result = watch.attempt(run);
+    if let Err(stop) = result {
+        let message = format!("vacuum_ext did not finish analyzing {}", table.name());
+        Error::new(Code::ERRCODE_WARNING, message, "Run ANALYZE on it later.")
+            .detail(format!("It stopped because {stop}."))
+            .notice();
+    }
+    result.is_ok()
 }

@@ -10,6 +10,7 @@ pub mod heap_page;
 pub mod map;
 pub mod offsets;
 pub mod page;
+pub mod pattern;
 pub mod picture;
 pub mod plan;
 pub mod runs;

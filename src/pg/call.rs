@@ -80,13 +80,39 @@ impl Call {
         Some(unsafe { text::from_server(pg_sys::text_to_cstring(datum.cast_mut_ptr())) })
     }
 
-    /// A negative interval comes back as zero. A month is 30 days, as in comparisons.
+    /// The elements of a `text[]`, each of which may be NULL.
+    pub fn texts(&self, name: &str) -> Option<Vec<Option<String>>> {
+        let datum = self.datum(name, pg_sys::TEXTARRAYOID)?;
+        let (mut items, mut nulls, mut count) = (null_mut(), null_mut(), 0);
+        // SAFETY: the datum is an array of text, and the server returns `count` of each.
+        unsafe {
+            let array = pg_sys::pg_detoast_datum(datum.cast_mut_ptr()).cast();
+            let (kind, align) = (pg_sys::TEXTOID, pg_sys::TYPALIGN_INT as _);
+            pg_sys::deconstruct_array(
+                array, kind, -1, false, align, &mut items, &mut nulls, &mut count,
+            );
+            let read =
+                |item: Datum| text::from_server(pg_sys::text_to_cstring(item.cast_mut_ptr()));
+            Some(
+                (0..count as usize)
+                    .map(|at| (!*nulls.add(at)).then(|| read(*items.add(at))))
+                    .collect(),
+            )
+        }
+    }
+
+    /// A negative interval comes back as zero.
     pub fn interval(&self, name: &str) -> Option<Duration> {
+        self.seconds(name).map(|seconds| Duration::from_secs_f64(seconds.max(0.0)))
+    }
+
+    /// An interval. A month is 30 days, as in comparisons.
+    pub fn seconds(&self, name: &str) -> Option<f64> {
         let datum = self.datum(name, pg_sys::INTERVALOID)?;
         // SAFETY: an interval is passed by reference.
         let interval = unsafe { *datum.cast_mut_ptr::<pg_sys::Interval>() };
         let days = f64::from(interval.month) * 30.0 + f64::from(interval.day);
-        Some(Duration::from_secs_f64((days * 86_400.0 + interval.time as f64 / 1e6).max(0.0)))
+        Some(days * 86_400.0 + interval.time as f64 / 1e6)
     }
 
     /// The argument `rel`, which every function that has it requires.

@@ -21,6 +21,7 @@ pub mod inject;
 mod layout;
 pub mod map;
 pub mod map_peek;
+pub mod names;
 pub mod parallel;
 pub mod processes;
 pub mod progress;

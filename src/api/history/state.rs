@@ -93,6 +93,11 @@ impl State {
         self.now.memory.as_ref().filter(|_| self.now.file == File::of(heap))
     }
 
+    /// Where an unfinished pass stopped. Only under the lock can one tell if that still holds.
+    pub fn next_block(&self) -> Option<Block> {
+        self.now.pass.map(|pass| pass.next_block)
+    }
+
     /// Forgets what no longer holds. The vacuum's lock keeps the rest true.
     pub fn check_against(&mut self, heap: &Heap) {
         let file = File::of(heap);
@@ -181,7 +186,11 @@ impl States {
 
     /// What the strategy would go by.
     pub fn memory(&self, heap: &Heap) -> Option<&Memory> {
-        self.0.get(&heap.oid())?.memory(heap)
+        self.get(heap.oid())?.memory(heap)
+    }
+
+    pub fn get(&self, heap: Oid) -> Option<&State> {
+        self.0.get(&heap)
     }
 
     pub fn take(&mut self, heap: Oid) -> State {
