@@ -33,22 +33,22 @@ fn a_tail_of_frozen_pages_is_truncated_only_if_it_is_empty() {
 
 #[test]
 fn rows_that_arrive_before_the_truncation_survive_it() {
-    for (rows, pages) in [(2000, 101..=239), (12_000, 241..=400)] {
+    // Before the scan, aborted rows fill the last page, and the others go beyond an empty tail.
+    for (point, pages) in [("truncate", 101..=239), ("planned", 290..=400)] {
         let (cluster, db) = with_empty_tail(&[]);
         let writer = cluster.connect();
-        let pause = db.pause_at("truncate");
+        let pause = db.pause_at(point);
         let run = db.spawn_vacuum("'t', workers => 2");
         pause.reached();
         writer.wait_until(
             "SELECT count(*) = 0 FROM pg_stat_activity WHERE backend_type = 'parallel worker'",
         );
-        writer.run(&format!(
-            "INSERT INTO t SELECT -i, i, repeat('x', 164) FROM generate_series(1, {rows}) i"
-        ));
+        let insert = "INSERT INTO t SELECT -i, i, repeat('x', 164) FROM generate_series(1, 2000) i";
+        writer.run(&format!("BEGIN; {insert} LIMIT 100; ROLLBACK; {insert}"));
         pause.release();
         run.rows();
         assert!(pages.contains(&db.pages("t")), "{} pages", db.pages("t"));
-        assert_eq!(db.int("SELECT count(*) FROM t"), 2667 + rows);
+        assert_eq!(db.int("SELECT count(*) FROM t"), 2667 + 2000);
         db.assert_sound("t");
     }
 }

@@ -82,9 +82,12 @@ fn entries_that_a_split_moves_to_a_higher_finished_range_are_found() {
 
 #[test]
 fn entries_that_a_split_moves_past_the_old_end_are_found() {
-    let (damage, moved) = split_behind_the_scan("false", "");
-    assert!(!moved.is_empty());
-    assert_eq!(damage, [""; 0]);
+    // Reading the new blocks must be enough, with or without the list of siblings.
+    for inject in ["", "bug_no_revisit=on"] {
+        let (damage, moved) = split_behind_the_scan("false", inject);
+        assert!(!moved.is_empty());
+        assert_eq!(damage, [""; 0]);
+    }
 }
 
 #[test]
@@ -152,15 +155,17 @@ fn a_pinned_leaf_holds_the_run_even_with_nothing_to_delete_there() {
 
 #[test]
 fn a_failed_scan_does_not_block_the_next_vacuum_of_the_index() {
-    let (cluster, db) = start(THIN_OUT);
-    for failure in ["btree_page@100=error", "btree_finish=error", "btree_finish=exit"] {
+    let (cluster, db) = start("");
+    let failures = ["btree_page@100=error", "btree_finish=error", "btree_finish=exit"];
+    for (remainder, failure) in failures.into_iter().enumerate() {
+        db.run(&format!("DELETE FROM t WHERE n % 4 = {remainder}"));
+        // It stays connected: the end of its process would hide a slot that an error had leaked.
         let victim = cluster.connect();
         victim.inject(failure);
-        let error = victim.spawn_vacuum("'t', workers => 1").error();
-        assert!(!error.message.contains("multiple active"), "{error:?}");
+        victim.spawn_vacuum("'t', workers => 0, strategy => 'complete'").error();
+        db.run("VACUUM t");
+        assert_eq!((db.entries("keys"), db.stubs("t")), (db.stored("t"), 0));
     }
-    db.run("VACUUM t");
-    assert_eq!((db.entries("keys"), db.stubs("t")), (6000, 0));
 }
 
 #[test]
