@@ -167,3 +167,28 @@ fn a_skipped_index_and_an_early_map_bit_are_noticed() {
         assert!(db.damage("t").iter().any(|damage| damage.ends_with(finding)), "{bug}");
     }
 }
+
+#[test]
+fn a_later_round_removes_what_has_entered_a_gin_pending_list_since_the_first() {
+    let cluster = Cluster::start();
+    let db = cluster.connect();
+    db.run(MANY_ROUNDS);
+    db.run("CREATE INDEX t_gin ON t USING gin ((ARRAY[k])) WITH (fastupdate = on)");
+    // This connection's next row goes to the last page, which only the last round scans.
+    let writer = cluster.connect();
+    writer.run("INSERT INTO t VALUES (-1, 0)");
+    let pause = db.pause_at("indexes_done@1");
+    let run =
+        db.spawn_vacuum("'t', workers => 0, maintenance_work_mem => '64kB', truncate => false");
+    pause.reached();
+    writer.run("BEGIN");
+    let tid = writer.text("INSERT INTO t VALUES (-2, 777) RETURNING ctid");
+    writer.run("ROLLBACK");
+    pause.release();
+    assert!(run.row().int("index_rounds") > 1);
+
+    db.run("INSERT INTO t SELECT -i, 0 FROM generate_series(3, 60000) i");
+    assert_eq!(db.int(&format!("SELECT count(*) FROM t WHERE ctid = '{tid}'")), 1);
+    db.run("SET enable_seqscan = off");
+    assert_eq!(db.int("SELECT count(*) FROM t WHERE ARRAY[k] @> '{777}'"), 0);
+}

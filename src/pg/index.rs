@@ -125,10 +125,20 @@ impl Index {
             }
         }
         let mut info = self.info(pass);
+        // GIN empties its pending list only in what it takes for the first pass. A later pass
+        // would miss the entries of rows that were inserted and have died since.
+        let earlier = pass.stats.filter(|_| self.form().relam == pg_sys::GIN_AM_OID);
+        let pass = Pass { stats: pass.stats.filter(|_| earlier.is_none()), ..pass };
         // SAFETY: the index is open, and the closure outlives the call.
-        self.call(pass, |stats| unsafe {
+        let mut stats = self.call(pass, |stats| unsafe {
             pg_sys::index_bulk_delete(&mut info, stats, Some(ask::<F>), (&raw mut is_dead).cast())
-        })
+        })?;
+        if let Some(earlier) = earlier {
+            stats.tuples_removed += earlier.tuples_removed;
+            stats.pages_newly_deleted += earlier.pages_newly_deleted;
+            stats.pages_deleted += earlier.pages_deleted;
+        }
+        Some(stats)
     }
 
     pub fn clean_up(&self, pass: Pass, heap_rows: f64, is_estimate: bool) -> Option<Stats> {
