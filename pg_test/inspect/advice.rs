@@ -271,6 +271,22 @@ fn a_corrupt_table_is_due_with_its_error_and_the_others_are_still_judged() {
 }
 
 #[test]
+fn an_error_under_a_page_lock_leaves_the_connection_interruptible() {
+    let mut cluster = Cluster::without_checksums(&[]);
+    let db = cluster.connect();
+    db.run(BLOATED);
+    let file = File::options().write(true).open(cluster.data().join(db.file("t"))).unwrap();
+    cluster.stop();
+    // A normal line pointer to the page's last four bytes.
+    file.write_all_at(&(8188u32 | 1 << 15 | 24 << 17).to_le_bytes(), 7 * 8192 + 24).unwrap();
+    cluster.launch_with(&[]);
+    let db = cluster.connect();
+    assert!(advice(&db, "t").text("reason").contains("outside the page"));
+    db.run("SET statement_timeout = 50");
+    assert_eq!(db.error("SELECT pg_sleep(5)").code, "57014");
+}
+
+#[test]
 fn more_tables_than_the_lock_table_holds() {
     let cluster = Cluster::with(&["max_locks_per_transaction = 10"]);
     let db = cluster.connect();

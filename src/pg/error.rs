@@ -178,7 +178,14 @@ unsafe fn throw(payload: Box<dyn Any + Send>) -> ! {
 
 /// The caller must abort a subtransaction, or otherwise release what `body` held.
 pub(super) fn catch<R>(body: impl FnOnce() -> R) -> Result<R, Error> {
-    catch_unwind(AssertUnwindSafe(body)).map_err(Error::from_panic)
+    // SAFETY: reads counters of this process.
+    let held_off = unsafe { (pg_sys::InterruptHoldoffCount, pg_sys::QueryCancelHoldoffCount) };
+    catch_unwind(AssertUnwindSafe(body)).map_err(|payload| {
+        // Each lock that `body` held is still counted, and would keep interrupts off for good.
+        // SAFETY: the server's own errors reset these too, and its abort expects that.
+        unsafe { (pg_sys::InterruptHoldoffCount, pg_sys::QueryCancelHoldoffCount) = held_off };
+        Error::from_panic(payload)
+    })
 }
 
 /// While it lives, an error's detail says where it happened. The innermost place wins.

@@ -1,7 +1,7 @@
 //! The safe layer over the server. All `unsafe` code lives below this module.
 //!
 //! A server ERROR unwinds through Rust as a panic. Nothing is released while it does: the server
-//! has reset its lock counters by then, and the abort that follows releases everything.
+//! may have reset its lock counters by then, and the abort that follows releases everything.
 
 #![allow(unsafe_code)]
 
