@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::support::{BLOATED, Cluster, MAJOR};
+use crate::support::{BLOATED, Cluster, Likeness, MAJOR, Twins};
 
 #[test]
 fn whoever_may_vacuum_with_core_may_with_us() {
@@ -49,7 +49,8 @@ fn index_expressions_run_as_the_owner_in_leader_and_workers() {
     let db = cluster.connect();
     db.run(
         "CREATE ROLE owner;
-         CREATE FUNCTION witness(id int) RETURNS int IMMUTABLE LANGUAGE plpgsql AS $$ BEGIN
+         CREATE FUNCTION witness(id int) RETURNS int IMMUTABLE PARALLEL SAFE
+         LANGUAGE plpgsql AS $$ BEGIN
              RAISE NOTICE 'witness' USING DETAIL = current_user || ': ' || current_setting('search_path'),
                                           HINT = pg_backend_pid();
              RETURN id;
@@ -96,4 +97,21 @@ fn index_expressions_are_restricted_and_their_settings_do_not_last() {
     let after = "SELECT current_user || ': ' || current_setting('search_path')
                  FROM vacuum_ext.vacuum('t', workers => 0)";
     assert_eq!(db.text(after), "postgres: \"$user\", public");
+}
+
+#[test]
+fn an_expression_that_is_not_parallel_safe_is_evaluated_after_the_workers_have_gone() {
+    let twins = Twins::new(&format!(
+        "{BLOATED};
+         CREATE FUNCTION lenient(word text) RETURNS int IMMUTABLE LANGUAGE plpgsql AS $$ BEGIN
+             RETURN word::int;
+         EXCEPTION WHEN others THEN RETURN 0;
+         END $$;
+         CREATE INDEX t_brin ON t USING brin (lenient(pad)) WITH (pages_per_range = 1);
+         INSERT INTO t SELECT -i, 0, repeat('x', 900) FROM generate_series(1, 2000) i"
+    ));
+    twins.core.run("VACUUM t");
+    assert_eq!(twins.ours.vacuum("'t', workers => 1").int("workers"), 1);
+    twins.assert_alike("t", Likeness::Exact);
+    assert_eq!(twins.ours.int("SELECT brin_summarize_new_values('t_brin')"), 0);
 }

@@ -39,6 +39,11 @@ pub fn lead_cleanup(leader: &mut Leader) -> Result<(), Stop> {
     if !wanted || leader.plan.indexes.is_empty() || leader.check_failsafe() {
         return Ok(());
     }
+    let is_safe = |index: &&Index| index.may_clean_up_in_parallel_mode();
+    if leader.is_in_parallel_mode() && !leader.me.indexes.iter().all(is_safe) {
+        leader.ledger.cleanup_postponed = true;
+        return Ok(());
+    }
     let (plan, census) = (leader.plan, &leader.ledger.census);
     let heap_rows =
         choose::live_rows(plan, census).max(0.0) + (census.recently_dead + census.missed) as f64;

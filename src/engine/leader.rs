@@ -2,6 +2,7 @@
 
 use super::board::{Job, Shared, Step};
 use super::dead_store::{DeadStore, out_of_memory};
+use super::indexes;
 use super::ledger::{Ledger, Tally};
 use super::monitor::Monitor;
 use super::participant::Participant;
@@ -41,7 +42,12 @@ pub fn lead(
         ..Ledger::default()
     };
     inject::point("planned", 0);
-    let run = || with_team(plan, &progress, &watch, &mut ledger, steps);
+    let run = || {
+        with_team(plan, plan.workers(), (&progress, &watch), &mut ledger, steps);
+        if std::mem::take(&mut ledger.cleanup_postponed) {
+            with_team(plan, 0, (&progress, &watch), &mut ledger, indexes::lead_cleanup);
+        }
+    };
     if !watch.can_stop() {
         run();
     } else if let Err(error) = transaction::attempt(run) {
@@ -57,12 +63,11 @@ pub fn lead(
 
 fn with_team(
     plan: &Plan,
-    progress: &Progress,
-    watch: &Watch,
+    workers: u32,
+    (progress, watch): (&Progress, &Watch),
     ledger: &mut Ledger,
     steps: impl FnOnce(&mut Leader) -> Result<(), Stop>,
 ) {
-    let workers = plan.workers();
     let (team, dead) = assemble(plan, workers)
         .or_else(|| {
             (workers > 0).then(|| out_of_memory("vacuum_ext runs without workers").notice())?;
@@ -73,6 +78,10 @@ fn with_team(
             Error::new(Code::ERRCODE_OUT_OF_MEMORY, message, "Lower maintenance_work_mem.").raise()
         });
     let shared = Shared::open(team.area());
+    // A second team goes on from where the first ended.
+    shared.board.started.store(ledger.workers, SeqCst);
+    shared.board.gauges.scanned.store(ledger.census.pages.into(), SeqCst);
+    shared.indexes.iter().zip(&ledger.indexes).for_each(|(slot, &result)| slot.result.set(result));
     let monitor = Monitor::new(plan, shared, progress, watch, dead.limit_bytes);
     let relations = (plan.heap, plan.indexes.iter().map(|(index, _)| index).collect());
     let me = Participant::new(0, shared, relations, Some(&monitor));
@@ -103,6 +112,10 @@ impl Leader<'_> {
             self.launched = true;
             self.me.shared.board.launched.store(self.team.launch(), SeqCst);
         }
+    }
+
+    pub fn is_in_parallel_mode(&self) -> bool {
+        self.me.shared.tallies.len() > 1
     }
 
     /// A run that may stop takes its ranges in order, so that what is done is a prefix.

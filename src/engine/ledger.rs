@@ -118,6 +118,8 @@ pub struct Ledger {
     pub reaped: u64,
     pub workers: u32,
     pub failsafe: bool,
+    /// Until the workers have gone.
+    pub cleanup_postponed: bool,
     pub cleaned_up: bool,
     pub dead_set_bytes: usize,
     /// Every planned block before this one has been scanned,

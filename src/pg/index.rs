@@ -94,6 +94,20 @@ impl Index {
         self.method().amusemaintenanceworkmem
     }
 
+    /// A cleanup may evaluate the index's expressions, as BRIN's does. Unless their functions are
+    /// declared parallel safe, they can fail in parallel mode, even in the leader.
+    pub fn may_clean_up_in_parallel_mode(&self) -> bool {
+        // SAFETY: the index is open. The search takes any expression tree, or null.
+        unsafe {
+            let raw = self.raw();
+            [pg_sys::RelationGetIndexExpressions(raw), pg_sys::RelationGetIndexPredicate(raw)]
+                .into_iter()
+                .all(|tree| {
+                    pg_sys::max_parallel_hazard(tree.cast()) as u8 == pg_sys::PROPARALLEL_SAFE
+                })
+        }
+    }
+
     pub fn worker_may_delete(&self) -> bool {
         self.allows(pg_sys::VACUUM_OPTION_PARALLEL_BULKDEL)
     }
