@@ -174,7 +174,10 @@ pub struct Statistics {
 impl Statistics {
     /// Returns whether `relfrozenxid` moved. Not for parallel mode.
     pub fn write(&self, relation: &Relation) -> bool {
-        compat::write_statistics(relation, self)
+        let advanced = compat::write_statistics(relation, self);
+        // SAFETY: before 15.16 and its contemporaries, our own cache sees the row only after this.
+        unsafe { pg_sys::CommandCounterIncrement() };
+        advanced
     }
 }
 

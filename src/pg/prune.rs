@@ -87,6 +87,7 @@ impl<'h> Pruner<'h> {
 
     fn prune_plain(&mut self, page: &mut Locked<Cleanup>, freezes: bool, frees: bool) -> Pruned {
         self.set_hints(page);
+        self.set_prune_hint(page);
         let (survey, silent) = (&self.survey, inject::is_on("bug_no_conflict"));
         let pruned =
             Pruned { removed: survey.dead.len() as u32, frozen: self.freezes.len() as u32 };
@@ -94,7 +95,9 @@ impl<'h> Pruner<'h> {
         let plan = PlainPrune { survey, freezes: &mut self.freezes, newest_deleter };
         server::prune_plain(self.heap, page, plan, frees);
         self.survey.follow_plain_prune(freezes, frees);
-        if cfg!(debug_assertions) && !self.survey.found.has_invisible {
+        if cfg!(debug_assertions)
+            && !(self.survey.found.has_invisible || self.survey.found.has_xmax)
+        {
             // With no transaction still open on the page, a second look must agree.
             let followed = (self.survey.found, self.survey.stubs.len());
             let seen = self.look(page);
@@ -136,15 +139,17 @@ impl<'h> Pruner<'h> {
     }
 
     fn has_stale_prune_hint(&self, page: Page) -> bool {
-        page.has_flag(PAGE_FULL)
-            || u32_at(page.0, PRUNE_XID_AT) != self.survey.found.next_prunable.0
+        // While dead tuples stay, the hint is what brings the next reader to prune them.
+        let expected = self.survey.found.next_prunable.0;
+        !self.survey.needs_pruning()
+            && (page.has_flag(PAGE_FULL) || u32_at(page.0, PRUNE_XID_AT) != expected)
     }
 
     /// Sets the surveyed page's hints, and says whether any was missing. It does not dirty the
     /// page: a hint that is lost does no harm, and a record that follows brings its own image.
     pub fn set_hints(&self, page: &mut Locked<impl Writable>) -> bool {
         let found = &self.survey.found;
-        let changed = found.unhinted > 0 || self.has_stale_prune_hint(page.page());
+        let is_stale = self.has_stale_prune_hint(page.page());
         if found.unhinted > 0 {
             let bytes = page.bytes_mut();
             for offset in 1..=Page(bytes).item_count() as Offset {
@@ -156,10 +161,16 @@ impl<'h> Pruner<'h> {
                 }
             }
         }
+        if is_stale {
+            self.set_prune_hint(page);
+        }
+        is_stale || found.unhinted > 0
+    }
+
+    fn set_prune_hint(&self, page: &mut Locked<impl Writable>) {
         let header = page.header_mut();
-        header.pd_prune_xid = found.next_prunable.0.into();
+        header.pd_prune_xid = self.survey.found.next_prunable.0.into();
         header.pd_flags &= !PAGE_FULL;
-        changed
     }
 
     /// Turns these stubs into unused line pointers. No index may still point to them.
