@@ -115,3 +115,16 @@ fn an_expression_that_is_not_parallel_safe_is_evaluated_after_the_workers_have_g
     twins.assert_alike("t", Likeness::Exact);
     assert_eq!(twins.ours.int("SELECT brin_summarize_new_values('t_brin')"), 0);
 }
+
+#[test]
+fn a_role_that_may_write_all_data_cannot_forge_state_or_history() {
+    let cluster = Cluster::start();
+    let db = cluster.connect();
+    db.run(&format!("{BLOATED}; CREATE ROLE writer LOGIN IN ROLE pg_write_all_data"));
+    db.vacuum("'t'");
+    let writer = cluster.connect_to("postgres", "writer");
+    for table in ["vacuum_ext.saved_state", "vacuum_ext.saved_history"] {
+        assert_eq!(writer.error(&format!("INSERT INTO {table} VALUES (1, 1, 1)")).code, "23514");
+        assert_eq!(writer.error(&format!("UPDATE {table} SET run_id = 7")).code, "23514");
+    }
+}

@@ -1,7 +1,8 @@
 -- The library writes these directly. None is marked for dumping: saved state describes this
 -- cluster's files, and a private table in a dump would make an ordinary role's pg_dump fail.
 -- Each is keyed by a relation and a number that counts up for it. Neither is ever truncated,
--- because a vacuum does not wait for their locks.
+-- because a vacuum does not wait for their locks. The constraints, which the library passes by,
+-- keep out pg_write_all_data: no privilege binds that role.
 
 CREATE SEQUENCE vacuum_ext.run_id;
 COMMENT ON SEQUENCE vacuum_ext.run_id IS 'Private: numbers the runs in vacuum_ext.history.';
@@ -11,7 +12,8 @@ CREATE TABLE vacuum_ext.saved_state (
     number bigint,
     run_id bigint,
     state jsonb,
-    PRIMARY KEY (relid, number, run_id)
+    PRIMARY KEY (relid, number, run_id),
+    CONSTRAINT superuser_only CHECK (pg_catalog.current_setting('is_superuser')::boolean)
 ) USING heap WITH (vacuum_truncate = false);
 COMMENT ON TABLE vacuum_ext.saved_state IS
     'Private: what the last run on each heap left for the next. It is safe to empty.';
@@ -50,7 +52,8 @@ CREATE TABLE vacuum_ext.saved_history (
     reason text,
     details jsonb,
     error text,
-    PRIMARY KEY (relid, number, run_id)
+    PRIMARY KEY (relid, number, run_id),
+    CONSTRAINT superuser_only CHECK (pg_catalog.current_setting('is_superuser')::boolean)
 ) USING heap WITH (vacuum_truncate = false);
 COMMENT ON TABLE vacuum_ext.saved_history IS
     'Private: the rows behind vacuum_ext.history. It is safe to empty.';
