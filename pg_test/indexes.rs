@@ -181,14 +181,13 @@ fn a_later_round_removes_what_has_entered_a_gin_pending_list_since_the_first() {
     let run =
         db.spawn_vacuum("'t', workers => 0, maintenance_work_mem => '64kB', truncate => false");
     pause.reached();
-    writer.run("BEGIN");
-    let tid = writer.text("INSERT INTO t VALUES (-2, 777) RETURNING ctid");
-    writer.run("ROLLBACK");
+    writer.run("BEGIN; INSERT INTO t VALUES (-2, 777); ROLLBACK");
     pause.release();
     assert!(run.row().int("index_rounds") > 1);
 
-    db.run("INSERT INTO t SELECT -i, 0 FROM generate_series(3, 60000) i");
-    assert_eq!(db.int(&format!("SELECT count(*) FROM t WHERE ctid = '{tid}'")), 1);
+    assert_eq!((db.stubs("t"), db.stored("t")), (0, 22501), "the aborted row has been reaped");
     db.run("SET enable_seqscan = off");
-    assert_eq!(db.int("SELECT count(*) FROM t WHERE ARRAY[k] @> '{777}'"), 0);
+    let plan = db.column("EXPLAIN (ANALYZE, TIMING off) SELECT FROM t WHERE ARRAY[k] @> '{777}'");
+    let index_scan = plan.iter().find(|line| line.contains("Bitmap Index Scan")).unwrap();
+    assert!(index_scan.contains("actual rows=0"), "{index_scan}");
 }
