@@ -51,7 +51,7 @@ pub fn vacuum(dice: &mut Dice, tables: &[Table]) -> String {
     };
     let mut arguments = format!("'{table}'");
     for (name, chances, values) in ARGUMENTS {
-        if dice.one_in(chances) {
+        if dice.one_in(chances) || (table, name) == ("large", "maintenance_work_mem") {
             arguments += &format!(", {name} => {}", dice.pick(values));
         }
     }

@@ -29,8 +29,9 @@ const SETTINGS: &[&str] = &[
     "deadlock_timeout = 100ms",
     "log_min_error_statement = panic",
 ];
+/// Replay waits for the snapshots that it conflicts with. One that it overlooks loses rows.
 const STANDBY_SETTINGS: &[&str] =
-    &["max_standby_streaming_delay = 0", "max_standby_archive_delay = 0", "wal_keep_size = 0"];
+    &["max_standby_streaming_delay = -1", "max_standby_archive_delay = -1", "wal_keep_size = 0"];
 
 const WRITERS: usize = 3;
 const TABLES: &[Table] =
@@ -111,7 +112,7 @@ fn writers_vacuums_and_crashes_lose_no_row() {
         check_commits(&db, totals);
         standby.catch_up(&primary);
         let replica = standby.connect();
-        // The standby goes first: the primary's checks prune pages, which could cancel its own.
+        // The standby goes first: the primary's checks prune pages, and it would replay that.
         let [theirs, ours] = [&replica, &db].map(|db| check(db, tables, round));
         assert_eq!(ours, theirs, "round {round}: the standby has other rows");
         if tables == LARGE {

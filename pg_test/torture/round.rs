@@ -141,7 +141,7 @@ impl Round<'_> {
         Some(())
     }
 
-    /// A snapshot must balance after vacuums have passed it, unless a standby has cancelled it.
+    /// A snapshot must balance after vacuums have passed it, unless it deadlocks with replay.
     fn read(&self, dice: &mut Dice, db: &mut Session) -> Option<()> {
         let table = dice.pick(self.tables).0;
         let sql = format!("SELECT imbalance('{table}')");
@@ -219,9 +219,11 @@ impl Round<'_> {
     fn kill_a_participant(&self, dice: &mut Dice, db: &Session) -> bool {
         (0..5).any(|_| {
             let fault = choices::fault(dice, "crash");
-            db.run(&choices::settings(dice, &format!("{}, {fault}", self.planted)));
+            let settings = choices::settings(dice, &format!("{}, {fault}", self.planted));
             let sql = choices::vacuum(dice, self.tables);
-            db.try_run(&sql).is_err_and(|error| self.excuse(&sql, &error, false).is_none())
+            db.try_run(&settings)
+                .and_then(|_| db.try_run(&sql))
+                .is_err_and(|error| self.excuse(&sql, &error, false).is_none())
         })
     }
 }

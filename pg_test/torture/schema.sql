@@ -39,7 +39,7 @@ ALTER TABLE toasted ALTER body SET STORAGE external, ALTER body SET DEFAULT repe
 
 -- Filled now and then, with more dead items than the smallest maintenance_work_mem holds.
 CREATE TABLE large (LIKE bare INCLUDING DEFAULTS, PRIMARY KEY (id));
-ALTER TABLE large ALTER body SET STORAGE plain, ALTER key SET DEFAULT '';
+ALTER TABLE large ALTER body SET STORAGE plain, ALTER key DROP DEFAULT, ALTER kind DROP DEFAULT;
 
 INSERT INTO ledger
 SELECT name, writer, 0, 0, 0
@@ -100,7 +100,7 @@ CREATE PROCEDURE fill_large() LANGUAGE plpgsql SET wal_consistency_checking = ''
 BEGIN
     CALL book('large', 0, $q$
         INSERT INTO large (body) SELECT CASE WHEN i % 360 < 60 THEN repeat('x', 4000) END
-        FROM generate_series(1, 24000) i RETURNING 1, amount $q$);
+        FROM generate_series(1, 36000) i RETURNING 1, amount $q$);
     CALL book('large', 0, 'DELETE FROM large WHERE id % 2 = 1 RETURNING -1, -amount');
 END $$;
 
