@@ -20,3 +20,13 @@ fn load() {
     pg::settings::define();
     pg::hook::install(api::intercept::begin);
 }
+
+/// What pgrx's test runner asks of a crate that has `#[pg_test]`s.
+#[cfg(test)]
+mod pg_test {
+    pub fn setup(_options: Vec<&str>) {}
+
+    pub fn postgresql_conf_options() -> Vec<&'static str> {
+        vec!["fsync = off"]
+    }
+}

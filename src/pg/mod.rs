@@ -33,6 +33,8 @@ pub mod shared;
 pub mod staleness;
 pub mod statement;
 pub mod store;
+#[cfg(feature = "pg_test")]
+mod tests;
 pub mod text;
 pub mod throttle;
 pub mod transaction;

@@ -10,7 +10,7 @@
 
 use crate::pg::error::Error;
 use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting, pg_sys};
-use std::ffi::CString;
+use std::ffi::{CStr, CString};
 
 static SPECS: GucSetting<Option<CString>> = GucSetting::<Option<CString>>::new(None);
 
@@ -21,7 +21,10 @@ pub fn define() {
 }
 
 fn actions(name: &str, argument: u32) -> Vec<String> {
-    let Some(specs) = SPECS.get() else { return Vec::new() };
+    SPECS.get().map_or_else(Vec::new, |specs| actions_in(&specs, name, argument))
+}
+
+fn actions_in(specs: &CStr, name: &str, argument: u32) -> Vec<String> {
     // SAFETY: a variable of this process.
     let role = if unsafe { pg_sys::ParallelWorkerNumber } < 0 { "leader/" } else { "worker/" };
     let action = |spec: &str| {
@@ -36,8 +39,14 @@ pub fn is_on(switch: &str) -> bool {
     actions(switch, 0).iter().any(|action| action == "on")
 }
 
+/// Asked before the setting is defined, while the server holds it as a placeholder.
 pub fn pretended_version() -> Option<u32> {
-    actions("server_version", 0).first()?.parse().ok()
+    // SAFETY: the value is null or a C string, and is read before any setting changes.
+    let specs = unsafe {
+        let value = pg_sys::GetConfigOption(c"vacuum_ext.inject".as_ptr(), true, false);
+        (!value.is_null()).then(|| CStr::from_ptr(value))?
+    };
+    actions_in(specs, "server_version", 0).first()?.parse().ok()
 }
 
 pub fn point(name: &str, argument: u32) {
