@@ -130,24 +130,31 @@ impl Class {
     }
 }
 
-/// This database's tables and materialized views. Not through SQL, from which Citus hides shards.
+/// This database's tables and materialized views.
 pub fn tables() -> Vec<Oid> {
-    let (lock, mut tables) = (pg_sys::AccessShareLock as pg_sys::LOCKMODE, Vec::new());
+    let mut tables = Vec::new();
+    each_relation(|form| {
+        if matches!(form.relkind as u8, pg_sys::RELKIND_RELATION | pg_sys::RELKIND_MATVIEW) {
+            tables.push(form.oid);
+        }
+    });
+    tables
+}
+
+/// Visits every row of `pg_class`. Not through SQL, from which Citus hides shards.
+pub(super) fn each_relation(mut visit: impl FnMut(&pg_sys::FormData_pg_class)) {
+    let lock = pg_sys::AccessShareLock as pg_sys::LOCKMODE;
     // SAFETY: a whole scan under a catalog snapshot. A row is read before the next is fetched.
     unsafe {
         let catalog = pg_sys::table_open(pg_sys::RelationRelationId, lock);
         let (no_index, snapshot, no_keys) = (pg_sys::InvalidOid, null_mut(), null_mut());
         let scan = pg_sys::systable_beginscan(catalog, no_index, false, snapshot, 0, no_keys);
         while let Some(row) = pg_sys::systable_getnext(scan).as_mut() {
-            let form = &*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_class>(row);
-            if matches!(form.relkind as u8, pg_sys::RELKIND_RELATION | pg_sys::RELKIND_MATVIEW) {
-                tables.push(form.oid);
-            }
+            visit(&*pg_sys::heap_tuple_get_struct(row));
         }
         pg_sys::systable_endscan(scan);
         pg_sys::table_close(catalog, lock);
     }
-    tables
 }
 
 pub(super) fn frozen_horizon(form: &pg_sys::FormData_pg_class) -> Horizon {

@@ -162,25 +162,17 @@ fn expand(named: VacuumRelation, skip_locked: bool) -> Vec<Item> {
 fn whole_database() -> Vec<Item> {
     use pg_sys::{RELKIND_MATVIEW, RELKIND_PARTITIONED_TABLE, RELKIND_RELATION};
     let mut items = Vec::new();
-    // SAFETY: each row is used only until the scan moves on.
-    unsafe {
-        let lock = pg_sys::AccessShareLock as _;
-        let catalog = pg_sys::table_open(pg_sys::RelationRelationId, lock);
-        let no_index = pg_sys::InvalidOid;
-        let scan = pg_sys::systable_beginscan(catalog, no_index, false, null_mut(), 0, null_mut());
-        while let Some(row) = pg_sys::systable_getnext(scan).as_mut() {
-            let form = pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_class>(row);
-            let (oid, kind) = ((*form).oid, (*form).relkind as u8);
-            let is_table =
-                matches!(kind, RELKIND_RELATION | RELKIND_MATVIEW | RELKIND_PARTITIONED_TABLE);
-            let is_asked = is_table || compat::WARNS_OF_EVERY_RELATION;
-            if is_asked && compat::may_vacuum_or_warn(oid, form) && is_table {
-                items.push(Item { oid, name: null_mut(), columns: null_mut() });
-            }
+    super::catalog::each_relation(|form| {
+        let (oid, kind) = (form.oid, form.relkind as u8);
+        let is_table =
+            matches!(kind, RELKIND_RELATION | RELKIND_MATVIEW | RELKIND_PARTITIONED_TABLE);
+        let is_asked = is_table || compat::WARNS_OF_EVERY_RELATION;
+        let form = std::ptr::from_ref(form).cast_mut();
+        // SAFETY: it is the relation's row, which is only read.
+        if is_asked && unsafe { compat::may_vacuum_or_warn(oid, form) } && is_table {
+            items.push(Item { oid, name: null_mut(), columns: null_mut() });
         }
-        pg_sys::systable_endscan(scan);
-        pg_sys::table_close(catalog, lock);
-    }
+    });
     items
 }
 
