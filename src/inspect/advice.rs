@@ -158,9 +158,10 @@ impl<'a> Advisor<'a> {
                 &format!("; at {:.0}% of the forced age it needs freezing", age.share * 100.0);
         }
         if let Some((name, remedy)) = &holder {
-            let kept = census.recently_dead;
-            reason +=
-                &format!("; {name} holds the horizon and {kept} deleted rows (remedy: {remedy})");
+            let kept = Some(census.recently_dead).filter(|&rows| rows > 0);
+            let kept =
+                kept.map(|rows| format!(", which keeps {rows} deleted rows")).unwrap_or_default();
+            reason += &format!("; {name} holds the horizon{kept} (remedy: {remedy})");
         }
         Advice {
             strategy: is_due.then_some(decision.strategy),
