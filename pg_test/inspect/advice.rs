@@ -68,7 +68,7 @@ fn explain_follows_the_strategy_through_rounds_of_churn() {
     let cluster = Cluster::start();
     let db = cluster.connect();
     db.run(
-        "CREATE TABLE t (id int PRIMARY KEY, k int, pad char(100)) WITH (fillfactor = 70);
+        "CREATE TABLE t (id int PRIMARY KEY, k int, pad char(40)) WITH (fillfactor = 70);
          INSERT INTO t SELECT i, i, '' FROM generate_series(1, 10000) i; CREATE INDEX ON t (k)",
     );
     db.vacuum("'t'");

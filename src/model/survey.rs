@@ -8,8 +8,6 @@ mod judge;
 #[cfg(test)]
 mod tests;
 
-pub use forecast::Forecast;
-
 use super::heap_page::Tuple;
 use super::offsets::{MAX_HEAP_ITEMS, Offset, Offsets, SLOTS};
 use super::page::{ItemState, Malformed, Page};

@@ -1,3 +1,4 @@
+use super::forecast::Forecast;
 use super::*;
 use crate::model::heap_page::*;
 use crate::model::page::{Builder, PAGE_SIZE};
