@@ -47,7 +47,7 @@ fn one_row_counts_the_work_of_all_participants() {
     let (db, watcher) = (cluster.connect(), cluster.connect());
     db.run(BLOATED);
     let (leader, workers) = (db.pause_at("leader/scan_page"), db.pause_at("worker/scan_page"));
-    let scanned = db.pause_at("scan_done");
+    let scanned = db.pause_at("indexes_done");
     let run = db.spawn_vacuum("'t', workers => 2");
     workers.reached_by(2);
     leader.release();
