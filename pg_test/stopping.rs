@@ -406,6 +406,20 @@ fn it_yields_to_a_waiter_for_an_index() {
 }
 
 #[test]
+fn a_wait_for_a_locked_table_or_index_ends_in_time() {
+    let (_cluster, db) = bloated(&[]);
+    let holder = db.another();
+    holder.run("BEGIN; LOCK t IN SHARE MODE");
+    assert_eq!(db.vacuum("'t', time_budget => '0.5 s'").text("outcome"), "locked");
+    holder.run("ROLLBACK; BEGIN; ALTER INDEX t_k SET TABLESPACE pg_default");
+    assert_eq!(db.vacuum("'t', time_budget => '0.5 s'").text("outcome"), "out_of_time");
+    let run = db.spawn_vacuum("'t', yield_to_locks => true");
+    holder.wait_until_blocked(&db);
+    holder.another().run(ALTER);
+    assert_eq!(run.row().text("outcome"), "yielded");
+}
+
+#[test]
 fn it_never_yields_to_autovacuum_nor_under_the_failsafe() {
     let (_cluster, db) = bloated(&[
         "autovacuum = on",

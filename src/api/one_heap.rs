@@ -8,11 +8,12 @@ use crate::pg::buffer::Ring;
 use crate::pg::catalog::{self, Class};
 use crate::pg::error::{Code, Error};
 use crate::pg::heap::{self, Heap};
+use crate::pg::index::Index;
 use crate::pg::relation::{Lock, Relation, Unavailable, Wait};
 use crate::pg::settings::Server;
 use crate::pg::throttle::Throttle;
 use crate::pg::transaction::Transactions;
-use crate::pg::watch::Watch;
+use crate::pg::watch::{Stop, Watch};
 use crate::pg::{Oid, security};
 use std::time::{Duration, Instant};
 
@@ -56,6 +57,9 @@ pub fn vacuum_here(
     let Some(heap) = open(target, request.wait())? else {
         return untouched(Outcome::Locked, "Another process holds a conflicting lock.");
     };
+    if let Err(stop) = await_indexes(&heap, &options) {
+        return untouched(stop.into(), &format!("One of its indexes is locked, and {stop}."));
+    }
     state.check_against(&heap);
     let window = target.resumes.then(|| state.open_window(&heap, &mut options));
     verbose::starting(&heap, &options);
@@ -97,6 +101,15 @@ fn open(target: Target, wait: Wait) -> Result<Option<Heap>, Error> {
         .raise();
     }
     Ok(Some(heap))
+}
+
+/// `ALTER INDEX` locks an index without its table. The engine would wait for that without end.
+fn await_indexes(heap: &Heap, options: &Options) -> Result<(), Stop> {
+    let watch = Watch::start(options.deadline, options.yield_to_locks, heap, []);
+    if !watch.can_stop() {
+        return Ok(());
+    }
+    watch.attempt(|| drop(Index::open_all(heap)))
 }
 
 /// Does the truncation that `vacuum` left. A standby holds the exclusive lock until our

@@ -26,6 +26,15 @@ pub enum Outcome {
     Locked,
 }
 
+impl From<Stop> for Outcome {
+    fn from(stop: Stop) -> Self {
+        match stop {
+            Stop::Deadline => Outcome::OutOfTime,
+            Stop::Waiter(_) => Outcome::Yielded,
+        }
+    }
+}
+
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Report {
     pub relation: u32,
@@ -121,11 +130,7 @@ impl Report {
         let decision = ledger.decision.as_ref();
         let mut report = Self {
             relation: plan.heap.oid().to_u32(),
-            outcome: match ledger.stop {
-                None => Outcome::Done,
-                Some(Stop::Deadline) => Outcome::OutOfTime,
-                Some(Stop::Waiter(_)) => Outcome::Yielded,
-            },
+            outcome: ledger.stop.map_or(Outcome::Done, Outcome::from),
             strategy: decision.map(|decision| decision.strategy),
             workers: ledger.workers,
             pages_scanned: census.pages,
@@ -163,12 +168,12 @@ impl Report {
 
 fn remarks(plan: &Plan, ledger: &Ledger, details: &Details) -> impl Iterator<Item = String> {
     let stop = ledger.stop.map(|stop| match stop {
-        Stop::Waiter(pid) => format!("it let go because process {pid} waited for a lock"),
+        Stop::Waiter(_) => format!("it let go because {stop}"),
         Stop::Deadline if ledger.stopped_in_indexes && ledger.index_rounds == 0 => format!(
             "one index pass, over {} pages, does not fit in the time budget",
             plan.index_pages()
         ),
-        Stop::Deadline => "the time budget ran out".into(),
+        Stop::Deadline => stop.to_string(),
     });
     let pin = ledger.pinned_block.map(|block| format!("block {block} is pinned, so not frozen"));
     let had_started = ledger.decision.as_ref().is_some_and(|decision| decision.cleanup);
