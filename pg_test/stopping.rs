@@ -216,7 +216,7 @@ fn it_stops_inside_a_gin_index() {
 
 #[test]
 fn it_stops_inside_a_gist_index() {
-    stops_inside("gist (span) WITH (fillfactor = 10)", "", 0);
+    stops_inside("gist (span) WITH (fillfactor = 10, buffering = on)", "", 0);
 }
 
 #[test]
@@ -494,7 +494,9 @@ fn a_cancel_is_an_error_even_at_the_moment_of_a_stop() {
 #[test]
 fn a_pinned_page_is_named_and_keeps_the_run_from_nothing_else() {
     let (_cluster, db) = bloated(&[]);
-    let (frozen_xid, cursor) = (db.class("t", "relfrozenxid"), db.open_cursor("TABLE t"));
+    let frozen_xid = db.class("t", "relfrozenxid");
+    // A sequential scan would pin the pages that it reads ahead too.
+    let cursor = db.open_cursor("SELECT * FROM t WHERE ctid = '(0,1)'");
     let arguments = "'t', \"freeze\" => true, workers => 1";
     assert_within(LONGEST_RUN, || {
         let (report, time) = timed(|| db.vacuum(&format!("{arguments}, {BUDGET}")));
