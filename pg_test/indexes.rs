@@ -176,7 +176,7 @@ fn a_later_round_removes_what_has_entered_a_gin_pending_list_since_the_first() {
     db.run("CREATE INDEX t_gin ON t USING gin ((ARRAY[k])) WITH (fastupdate = on)");
     // This connection's next row goes to the last page, which only the last round scans.
     let writer = cluster.connect();
-    writer.run("INSERT INTO t VALUES (-1, 0)");
+    writer.run("INSERT INTO t VALUES (-1, 0, repeat('x', 7000))");
     let pause = db.pause_at("indexes_done@1");
     let run =
         db.spawn_vacuum("'t', workers => 0, maintenance_work_mem => '64kB', truncate => false");
