@@ -16,9 +16,11 @@ fn pages() -> BTreeMap<String, String> {
     let top = Path::new(env!("CARGO_MANIFEST_DIR"));
     let docs = std::fs::read_dir(top.join("docs")).unwrap();
     let docs = docs.map(|entry| format!("docs/{}", entry.unwrap().file_name().display()));
-    (docs.filter(|path| path.ends_with(".md")).chain(["README.md".into(), "CONTRIBUTING.md".into()]))
-        .map(|path| (path.clone(), std::fs::read_to_string(top.join(path)).unwrap()))
-        .collect()
+    (docs
+        .filter(|path| path.ends_with(".md"))
+        .chain(["README.md".into(), "CONTRIBUTING.md".into()]))
+    .map(|path| (path.clone(), std::fs::read_to_string(top.join(path)).unwrap()))
+    .collect()
 }
 
 /// Each `sql` block, and what was typed in each `psql` transcript.
@@ -41,7 +43,9 @@ fn examples(page: &str) -> Vec<String> {
 #[test]
 fn every_example_runs() {
     let mut cluster = Cluster::start();
-    let has_cron = cluster.connect().is("SELECT count(*) = 1 FROM pg_available_extensions WHERE name = 'pg_cron'");
+    let has_cron = cluster
+        .connect()
+        .is("SELECT count(*) = 1 FROM pg_available_extensions WHERE name = 'pg_cron'");
     if has_cron {
         cluster.stop();
         cluster.launch_with(&["shared_preload_libraries = pg_cron"]);
@@ -127,7 +131,8 @@ fn every_name_is_in_the_reference() {
         "SELECT name FROM pg_settings WHERE name ~ '^vacuum_ext[.]' AND name <> 'vacuum_ext.inject'",
     );
     assert!(!settings.is_empty());
-    missing.extend(settings.into_iter().filter(|name| !reference.contains(&format!("| `{name}` |"))));
+    missing
+        .extend(settings.into_iter().filter(|name| !reference.contains(&format!("| `{name}` |"))));
     assert_eq!(missing, [""; 0]);
 }
 
@@ -147,7 +152,8 @@ fn every_link_leads_somewhere() {
             let target = if file.is_empty() { here } else { here.with_file_name(file) };
             let text = std::fs::read_to_string(&target).unwrap_or_default();
             let mut headings = text.lines().filter(|line| line.starts_with('#'));
-            if !target.exists() || !(fragment.is_empty() || headings.any(|h| anchor(h) == fragment)) {
+            if !target.exists() || !(fragment.is_empty() || headings.any(|h| anchor(h) == fragment))
+            {
                 broken.push(format!("{path}: {link}"));
             }
         }

@@ -4,6 +4,7 @@ pub mod support;
 
 mod bad_input;
 mod citus;
+mod docs;
 mod failsafe;
 mod finish;
 mod hint_bits;

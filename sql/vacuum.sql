@@ -1,3 +1,8 @@
+-- As a member of the extension the schema goes with it. One that exists already is refused,
+-- since its owner could plant objects in it.
+CREATE SCHEMA vacuum_ext;
+COMMENT ON SCHEMA vacuum_ext IS 'The objects of the extension vacuum_ext.';
+
 -- Anyone may call in. Each function checks the caller's right to the table itself.
 GRANT USAGE ON SCHEMA vacuum_ext TO PUBLIC;
 

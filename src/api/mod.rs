@@ -12,5 +12,5 @@ mod verbose;
 pgrx::extension_sql_file!("../../sql/vacuum.sql", name = "vacuum");
 pgrx::extension_sql_file!("../../sql/inspect.sql", name = "inspect", requires = ["vacuum"]);
 pgrx::extension_sql_file!("../../sql/history.sql", name = "history", requires = ["vacuum"]);
-pgrx::extension_sql_file!("../../sql/progress.sql", name = "progress");
+pgrx::extension_sql_file!("../../sql/progress.sql", name = "progress", requires = ["vacuum"]);
 pgrx::extension_sql_file!("../../sql/maintain.sql", name = "maintain", requires = ["history"]);
