@@ -72,9 +72,11 @@ fn every_example_runs() {
     assert!(ran >= 20, "only {ran} examples were found");
 }
 
+/// Schema `tests` is in test builds only.
 const MEMBERS: &str = "
     SELECT classid, objid FROM pg_depend
-    WHERE deptype = 'e' AND refobjid = (SELECT oid FROM pg_extension WHERE extname = 'vacuum_ext')";
+    WHERE deptype = 'e' AND refobjid = (SELECT oid FROM pg_extension WHERE extname = 'vacuum_ext')
+      AND (pg_identify_object(classid, objid, 0)).identity !~ '^tests'";
 
 #[test]
 fn every_object_has_a_comment() {

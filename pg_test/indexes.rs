@@ -174,14 +174,14 @@ fn a_later_round_removes_what_has_entered_a_gin_pending_list_since_the_first() {
     let db = cluster.connect();
     db.run(MANY_ROUNDS);
     db.run("CREATE INDEX t_gin ON t USING gin ((ARRAY[k])) WITH (fastupdate = on)");
-    // This connection's next row goes to the last page, which only the last round scans.
+    // Until Reap records free space, a row goes to this new page, which the last round scans.
     let writer = cluster.connect();
-    writer.run("INSERT INTO t VALUES (-1, 0, repeat('x', 7000))");
+    writer.run("INSERT INTO t VALUES (-1, 0, repeat('x', 5000))");
     let pause = db.pause_at("indexes_done@1");
-    let run =
-        db.spawn_vacuum("'t', workers => 0, maintenance_work_mem => '64kB', truncate => false");
+    let run = db
+        .spawn_vacuum("'t', workers => 0, maintenance_work_mem => '64kB', strategy => 'complete'");
     pause.reached();
-    writer.run("BEGIN; INSERT INTO t VALUES (-2, 777); ROLLBACK");
+    writer.run("BEGIN; INSERT INTO t VALUES (-2, 777, repeat('x', 3000)); ROLLBACK");
     pause.release();
     assert!(run.row().int("index_rounds") > 1);
 
