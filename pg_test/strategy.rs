@@ -36,7 +36,7 @@ fn waiting_table() -> (Cluster, Session) {
 
 #[test]
 fn under_churn_auto_touches_fewer_buffers_and_bloats_nothing() {
-    for (fillfactor, width) in [(90, 84)] {
+    for (fillfactor, width) in [(90, 84), (70, 40)] {
         let [complete, auto] = ["complete", "auto"].map(|strategy| {
             let (_cluster, db) = churn_table(fillfactor, width);
             let reports: Vec<_> = (0..12).map(|_| round(&db, strategy)).collect();

@@ -55,9 +55,12 @@ impl Pinned {
     /// Releases the page so that the ring will not reuse its buffer: a ring passes over a buffer
     /// that has been asked for outside it.
     pub fn release_for_later(self, relation: &Relation) {
-        let block = self.block;
+        let (block, state) = (self.block, state(self.buffer));
         drop(self);
-        drop(Self::read(relation, block, &Ring::new(0)));
+        let uses = state.map(|state| state & pg_sys::BUF_USAGECOUNT_MASK);
+        if uses.is_some_and(|uses| uses <= pg_sys::BUF_USAGECOUNT_ONE) {
+            drop(Self::read(relation, block, &Ring::new(0)));
+        }
     }
 
     /// # Safety
@@ -164,13 +167,7 @@ impl<Mode: Writable> Locked<'_, Mode> {
     /// Whether the page will be written anyway. Our lock keeps it from being cleaned meanwhile.
     pub fn is_dirty(&self) -> bool {
         // Hints on a temporary table cost no WAL, and nobody else will set them.
-        let Ok(index) = usize::try_from(self.buffer() - 1) else { return true };
-        // SAFETY: a shared buffer has a descriptor, whose state is an atomic word.
-        let state = unsafe {
-            let word = &raw mut (*pg_sys::BufferDescriptors.add(index)).bufferdesc.state.value;
-            std::sync::atomic::AtomicU32::from_ptr(word)
-        };
-        state.load(std::sync::atomic::Ordering::Relaxed) & pg_sys::BM_DIRTY != 0
+        state(self.buffer()).is_none_or(|state| state & pg_sys::BM_DIRTY != 0)
     }
 
     /// For a change that may be lost. With checksums on, it can log a page image.
@@ -193,4 +190,15 @@ impl<Mode> Drop for Locked<'_, Mode> {
             unsafe { pg_sys::LockBuffer(self.0.buffer, pg_sys::BUFFER_LOCK_UNLOCK as _) }
         }
     }
+}
+
+/// A shared buffer's flags and counts. `None` for a temporary table's buffer.
+fn state(buffer: pg_sys::Buffer) -> Option<u32> {
+    let index = usize::try_from(buffer - 1).ok()?;
+    // SAFETY: a shared buffer has a descriptor, whose state is an atomic word.
+    let state = unsafe {
+        let word = &raw mut (*pg_sys::BufferDescriptors.add(index)).bufferdesc.state.value;
+        std::sync::atomic::AtomicU32::from_ptr(word)
+    };
+    Some(state.load(std::sync::atomic::Ordering::Relaxed))
 }
