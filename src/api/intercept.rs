@@ -64,7 +64,7 @@ fn vacuum(item: Item, orders: &Orders, journal: &mut Journal) -> Option<Part> {
 
 fn vacuum_heaps(table: &Class, orders: &Orders, journal: &mut Journal) {
     error::debug(format!("vacuum_ext takes over the VACUUM of {}", table.name));
-    let main = orders.process_main.then(|| Target::table(table.oid, table.partition_of));
+    let main = orders.process_main.then(|| Target::table(table.oid, table.partition_of()));
     let toast = table.toast.filter(|_| orders.request.process_toast);
     for target in main.into_iter().chain(toast.map(|toast| Target::toast(toast, table.oid))) {
         // With no memory of earlier runs, the engine spares the indexes only when core would.

@@ -89,7 +89,8 @@ pub fn vacuum_members(
     let mut states = transactions.each(|| States::of(heaps));
     let (mut done, mut to_truncate) = (Vec::<Report>::new(), Vec::new());
     for table in tables() {
-        let mut next = Some(Target::table(table.oid, table.partition_of));
+        let parent = transaction::in_scratch_memory(|| table.partition_of());
+        let mut next = Some(Target::table(table.oid, parent));
         while let Some(target) = next.take() {
             let mut state = states.take(target.oid);
             match one_heap::vacuum(target, request, transactions, &mut state) {

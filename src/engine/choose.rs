@@ -32,7 +32,11 @@ pub fn decide(
         stub_pages: census.stub_pages,
         hollow_pages: census.hollow_pages,
         fullest_page: census.fullest_page,
-        capacity: plan.heap.lp_dead_capacity(census.tuple_bytes, census.tuples),
+        // With no tuple to measure it takes catalog lookups, and an empty heap has no use for it.
+        capacity: match census.pages {
+            0 => 0,
+            _ => plan.heap.lp_dead_capacity(census.tuple_bytes, census.tuples),
+        },
         live_rows: live_rows(plan, census) as u64,
         deletes: plan.heap.deletes(),
         indexes: &indexes,

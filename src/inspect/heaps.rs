@@ -46,7 +46,7 @@ fn check_is_readable(class: &Class) -> Result<(), Error> {
 
 fn with_toast(class: Class, wanted: bool) -> impl Iterator<Item = Target> {
     let toast = class.toast.filter(|_| wanted).map(|toast| Target::toast(toast, class.oid));
-    [Target::table(class.oid, class.partition_of)].into_iter().chain(toast)
+    [Target::table(class.oid, class.partition_of())].into_iter().chain(toast)
 }
 
 /// The table or its leaf partitions, each followed by its TOAST table if `toast`.

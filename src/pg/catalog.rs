@@ -30,7 +30,7 @@ pub struct Class {
     /// `relfrozenxid` and `relminmxid`.
     pub frozen: Horizon,
     pub toast: Option<Oid>,
-    pub partition_of: Option<Oid>,
+    is_partition: bool,
 }
 
 /// A heap, and the way by which the caller came to it.
@@ -80,7 +80,7 @@ impl Class {
                 is_unlogged: form.relpersistence as u8 == pg_sys::RELPERSISTENCE_UNLOGGED,
                 is_toast: form.relkind as u8 == pg_sys::RELKIND_TOASTVALUE,
                 frozen: frozen_horizon(&form),
-                partition_of: form.relispartition.then(|| partition_parent(oid)).flatten(),
+                is_partition: form.relispartition,
                 toast: Some(form.reltoastrelid).filter(|&toast| toast != pg_sys::InvalidOid),
             })
         }
@@ -88,6 +88,11 @@ impl Class {
 
     pub fn require(oid: Oid) -> Class {
         Self::find(oid).unwrap_or_else(|| dropped(oid).raise())
+    }
+
+    /// Not a field, because it takes a catalog scan.
+    pub fn partition_of(&self) -> Option<Oid> {
+        self.is_partition.then(|| partition_parent(self.oid)).flatten()
     }
 
     pub fn is_catalog(&self) -> bool {

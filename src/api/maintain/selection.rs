@@ -33,7 +33,7 @@ impl Selection {
     /// A heap goes by its table's name, and by those of the tables that it is a partition of.
     pub fn heaps(&self) -> Vec<Target> {
         let names = |target: &Target| {
-            let parent = |table: &Oid| Class::find(*table)?.partition_of;
+            let parent = |table: &Oid| Class::find(*table)?.partition_of();
             let tables = std::iter::successors(Some(target.right_on), parent);
             transaction::in_scratch_memory(|| tables.filter_map(Name::of).collect())
         };
