@@ -85,6 +85,7 @@ fn a_role_sees_only_what_it_may_inspect_and_forges_nothing() {
         "CREATE ROLE ann LOGIN; CREATE ROLE bob LOGIN; DROP EXTENSION vacuum_ext;
          ALTER DEFAULT PRIVILEGES GRANT ALL ON TABLES TO ann, PUBLIC;
          ALTER DEFAULT PRIVILEGES GRANT ALL ON SEQUENCES TO ann; CREATE EXTENSION vacuum_ext;
+         ALTER DEFAULT PRIVILEGES REVOKE ALL ON TABLES FROM ann, PUBLIC;
          CREATE TABLE t (a text); ALTER TABLE t OWNER TO ann;
          CREATE TABLE other (); CALL vacuum_ext.run('other')",
     );
