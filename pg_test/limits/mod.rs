@@ -12,7 +12,8 @@ use crate::support::{Cluster, MAJOR};
 /// Says that this machine cannot run the test. Unlike `eprintln!`, it shows when the test passes.
 pub fn skip(why: &str) {
     let test = std::thread::current();
-    writeln!(stderr(), "SKIPPED {}: {why}", test.name().unwrap_or("a test")).unwrap();
+    let line = format!("SKIPPED {}: {why}\n", test.name().unwrap_or("a test"));
+    stderr().write_all(line.as_bytes()).unwrap();
 }
 
 #[test]

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `VACUUM_EXT_TORTURE_SECONDS` | No round starts after this time. |
 //! | `VACUUM_EXT_TORTURE_SEED` | Fixes what each actor tries. |
-//! | `VACUUM_EXT_TORTURE_PLANT` | A bug to plant, such as `bug_skip_index=on`. The test must fail. |
+//! | `VACUUM_EXT_TORTURE_PLANT` | A bug to plant, such as `bug_skip_index=on`, to see the test fail. |
 
 mod choices;
 mod dice;

@@ -86,7 +86,9 @@ impl Round<'_> {
     fn act(&self, name: (&str, usize), mut step: impl FnMut(&mut Dice) -> Option<()>) {
         let _curtain = Curtain(&self.state.over);
         let mut dice = Dice::new((self.seed, name));
-        while !self.state.over.load(SeqCst) && step(&mut dice).is_some() {}
+        while !self.state.over.load(SeqCst) {
+            let Some(()) = step(&mut dice) else { break };
+        }
     }
 
     /// False if the round ends first.
