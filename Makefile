@@ -4,7 +4,7 @@ PG_CONFIG ?= pg_config
 export PG_CONFIG
 
 .PHONY: all install uninstall deb demo setup test test-all torture test-upstream test-install \
-	lint bench clean help
+	test-upgrade lint bench clean help
 .NOTPARALLEL:
 
 ##Installing: PG_CONFIG=path names the server
@@ -32,6 +32,8 @@ test-upstream: ## Run PostgreSQL 15's own suites with VACUUM intercepted
 	@scripts/test-upstream
 test-install: ## Install and remove the Debian package (uses sudo), and install from a clone
 	@scripts/test-install
+test-upgrade: ## Take a cluster and its history from 15 to 18 with pg_upgrade
+	@scripts/test-upgrade
 lint: ## Run rustfmt, shellcheck, and clippy for every version or for PG
 	@scripts/lint
 bench: ## Race core VACUUM [ONLY=name,...]; `bench/run --help` lists the options

@@ -27,5 +27,6 @@ mod stopping;
 mod strategy;
 mod throttle;
 mod torture;
+mod upgrades;
 mod wal;
 mod workers;

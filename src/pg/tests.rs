@@ -45,7 +45,7 @@ mod tests {
     /// One page with every fate in a committed, an aborted and a running transaction, on rows
     /// that are frozen and rows that are not.
     fn table_of_every_fate(name: &str) -> Heap {
-        // Before 17 the extension cannot be made twice at once, and tests run side by side.
+        // Tests run side by side, and each makes the extension in its own transaction.
         Spi::run("SELECT pg_advisory_xact_lock(1); CREATE EXTENSION dblink").unwrap();
         connect("ended");
         connect("running");
