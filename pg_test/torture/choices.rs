@@ -51,7 +51,13 @@ pub fn vacuum(dice: &mut Dice, tables: &[Table]) -> String {
     };
     let mut arguments = format!("'{table}'");
     for (name, chances, values) in ARGUMENTS {
-        if dice.one_in(chances) || (table, name) == ("large", "maintenance_work_mem") {
+        let is_needed = match name {
+            "maintenance_work_mem" => table == "large",
+            // A locked catalog would stall the test's own queries on the standby.
+            "truncate" => table.starts_with("pg_"),
+            _ => false,
+        };
+        if dice.one_in(chances) || is_needed {
             arguments += &format!(", {name} => {}", dice.pick(values));
         }
     }

@@ -30,8 +30,13 @@ const SETTINGS: &[&str] = &[
     "log_min_error_statement = panic",
 ];
 /// Replay waits for the snapshots that it conflicts with. One that it overlooks loses rows.
-const STANDBY_SETTINGS: &[&str] =
-    &["max_standby_streaming_delay = -1", "max_standby_archive_delay = -1", "wal_keep_size = 0"];
+const STANDBY_SETTINGS: &[&str] = &[
+    "max_standby_streaming_delay = -1",
+    "max_standby_archive_delay = -1",
+    "log_recovery_conflict_waits = on",
+    "log_lock_waits = on",
+    "wal_keep_size = 0",
+];
 
 const WRITERS: usize = 3;
 const TABLES: &[Table] =

@@ -17,6 +17,7 @@ const WRITES_PER_VACUUM: u64 = 3;
 const CANCELLED: &str = "57014";
 const TERMINATED: &str = "57P01";
 const DEADLOCK: &str = "40P01";
+const LOCK_TIMEOUT: &str = "55P03";
 const STANDBY_CONFLICT: &str = "40001";
 /// The code of a lost connection.
 const LOST: &str = "";
@@ -147,14 +148,18 @@ impl Round<'_> {
     fn read(&self, dice: &mut Dice, db: &mut Session) -> Option<()> {
         let table = dice.pick(self.tables).0;
         let sql = format!("SELECT imbalance('{table}')");
-        let outcome = db.try_run("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT").and_then(|_| {
+        // Replay may hold a truncation's lock while it waits for this snapshot, and the server
+        // does not see that as a deadlock.
+        let begin = "BEGIN ISOLATION LEVEL REPEATABLE READ; SET LOCAL lock_timeout = '1s'; SELECT";
+        let outcome = db.try_run(begin).and_then(|_| {
             self.await_vacuums(dice.below(4));
             let findings = db.try_run(&sql)?;
             assert!(findings.is_empty(), "round {}: {findings:?}", self.seed.1);
             db.try_run("COMMIT")
         });
         if let Err(error) = outcome {
-            let is_conflict = [STANDBY_CONFLICT, DEADLOCK, LOST].contains(&&*error.code);
+            let is_conflict =
+                [STANDBY_CONFLICT, DEADLOCK, LOCK_TIMEOUT, LOST].contains(&&*error.code);
             self.excuse(&sql, &error, is_conflict)?;
             self.reconnect(db)?;
         }
