@@ -1,4 +1,4 @@
-//! What is refused, with which SQLSTATE, and that nothing changes (invariants E1 to E3).
+//! What is refused, with which SQLSTATE, and that nothing changes.
 
 use crate::support::{BLOATED, Cluster, MAJOR, Session};
 

@@ -1,4 +1,4 @@
-//! Near wraparound only freezing matters (invariant G2).
+//! Near wraparound only freezing matters.
 
 use crate::support::{BLOATED, Cluster, Row, Session};
 

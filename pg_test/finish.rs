@@ -1,4 +1,4 @@
-//! Truncation, `relfrozenxid`, statistics and `pg_class` (invariants F1 to F4).
+//! Truncation, `relfrozenxid`, statistics and `pg_class`.
 
 use crate::support::{
     BLOATED, Cluster, Comparison, EMPTY_TAIL, Held, Likeness, MAJOR, Session, Twins,

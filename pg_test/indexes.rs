@@ -1,4 +1,4 @@
-//! Every access method, and the second pass (invariants E5 and I1 to I4).
+//! Every access method, and the second pass.
 
 use crate::support::{BLOATED, Cluster, Comparison, Likeness, MANY_ROUNDS, Twins};
 

@@ -1,4 +1,4 @@
-//! The scan beside other backends: writers, lockers, pins and horizons (invariants S1 to S5, S7).
+//! The scan beside other backends: writers, lockers, pins and horizons.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;

@@ -1,4 +1,4 @@
-//! What we log: replay after a crash and on a stock standby, and conflicts (invariants S6, S9).
+//! What we log: replay after a crash and on a stock standby, and conflicts.
 
 use std::fs::File;
 use std::io::Write;

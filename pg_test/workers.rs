@@ -1,4 +1,4 @@
-//! Workers that are missing, late or killed, and runs that are cut short (invariants I1 and G1).
+//! Workers that are missing, late or killed, and runs that are cut short.
 
 use crate::support::{BLOATED, Cluster, Held, MANY_ROUNDS, Session};
 

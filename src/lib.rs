@@ -1,6 +1,6 @@
 //! A parallel, block-range vacuum for stock PostgreSQL.
 //!
-//! Imports go one way: `api`, then `engine` and `inspect`, then `pg`, then `model`.
+//! Imports go one way: `api`, then `inspect`, then `engine`, then `pg`, then `model`.
 
 mod api;
 mod engine;

@@ -133,7 +133,7 @@ mod tests {
                 assert_eq!(stamp.infomask, (*header).t_infomask);
                 assert_eq!(tuple.infomask2(), (*header).t_infomask2);
                 assert_eq!(tuple.successor(), (*header).t_ctid.ip_posid);
-                let xmin = Xid(pg_sys::HeapTupleHeaderGetXmin(header).into());
+                let xmin = Xid(pg_sys::htup::HeapTupleHeaderGetXmin(header).into());
                 assert_eq!(stamp.unfrozen_xmin(), Some(xmin).filter(|xmin| xmin.is_normal()));
             }
             let flags = tuple.infomask2();
