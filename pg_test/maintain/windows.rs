@@ -83,13 +83,19 @@ fn windows_too_short_for_an_index_still_advance_relfrozenxid() {
 #[test]
 fn a_pass_is_forgotten_when_its_evidence_may_be_void() {
     let tamper = |path: &str, value: &str| {
-        format!("UPDATE vacuum_ext.saved_state SET state = jsonb_set(state, '{{{path}}}', {value})")
+        format!(
+            "UPDATE vacuum_ext.saved_state SET state = jsonb_set(state, '{{{path}}}', {value})
+             || jsonb_build_object('written_by', pg_current_xact_id()::text::int8)"
+        )
     };
     let one_epoch_on = "to_jsonb((state #> '{pass,began_under,xid}')::int8 + 4294967296)";
     for (meanwhile, goes_on) in [
         ("CHECKPOINT".into(), true),
         ("ALTER TABLE t SET TABLESPACE elsewhere".into(), false),
         ("VACUUM t; DELETE FROM t WHERE id % 3 = 1".into(), false),
+        (tamper("unknown", "'1'"), true),
+        // As logical replication would write it.
+        ("UPDATE vacuum_ext.saved_state SET state = state".into(), false),
         (tamper("file,cluster", "'1'"), false),
         (tamper("pass,began_under,xid", one_epoch_on), false),
     ] {

@@ -41,7 +41,7 @@ impl Journal {
     }
 
     pub fn keep(&mut self, heap: Oid, state: State) {
-        self.states.extend(state.changes().map(|state| (heap, json!({ "state": state }))));
+        self.states.extend(state.changes().map(|state| (heap, state)));
     }
 
     /// Records a run that has just ended.
@@ -86,7 +86,9 @@ impl Journal {
             let run_id = self.run_id.unwrap_or_else(|| store.next_run_id());
             let (history, saved) = (store.log(HISTORY), store.log(state::TABLE));
             rows.iter().for_each(|(heap, row)| history.append(*heap, run_id, row, ROWS_PER_HEAP));
-            states.iter().for_each(|(heap, row)| saved.append(*heap, run_id, row, 1));
+            for (heap, state) in &states {
+                saved.append(*heap, run_id, &state::row(state, store), 1);
+            }
             if self.run_id.is_none() && run_id % RUNS_PER_SWEEP == 0 {
                 forget_dropped(&history, DROPPED_HEAPS);
                 forget_dropped(&saved, 0);

@@ -90,6 +90,12 @@ impl Store {
             .value() as i64
     }
 
+    /// The `xmin` that the rows get which are appended now.
+    pub fn xid(&self) -> u32 {
+        // SAFETY: assigns the subtransaction its XID, as the first append would.
+        unsafe { pg_sys::GetCurrentTransactionId() }.into()
+    }
+
     pub fn log(&self, name: &CStr) -> Log {
         let table = self.require(name, self.lock);
         if self.lock != Lock::Inspect {
@@ -133,6 +139,8 @@ pub struct Entry<'a> {
     datums: Vec<Datum>,
     nulls: Vec<bool>,
     place: pg_sys::ItemPointerData,
+    /// The transaction that wrote the row in this cluster.
+    pub xmin: u32,
 }
 
 impl Entry<'_> {
@@ -182,7 +190,7 @@ impl Log {
     ) -> Option<R> {
         let (table, width) = (self.table.raw(), self.columns.len());
         let (datums, nulls) = (vec![Datum::from(0); width], vec![true; width]);
-        let mut entry = Entry { log: self, datums, nulls, place: Default::default() };
+        let mut entry = Entry { log: self, datums, nulls, place: Default::default(), xmin: 0 };
         // SAFETY: both relations are open, the arrays have a place for each column, and a row is
         // used only until the next is fetched. After an error the abort ends the scan.
         unsafe {
@@ -196,6 +204,7 @@ impl Log {
                 let (datums, nulls) = (entry.datums.as_mut_ptr(), entry.nulls.as_mut_ptr());
                 pg_sys::heap_deform_tuple(row, (*table).rd_att, datums, nulls);
                 entry.place = row.t_self;
+                entry.xmin = (*row.t_data).t_choice.t_heap.t_xmin.into();
                 result = visit(&entry).break_value();
             }
             pg_sys::systable_endscan_ordered(scan);
@@ -307,7 +316,7 @@ pub fn clock() -> i64 {
     unsafe { pg_sys::GetCurrentTimestamp() }
 }
 
-/// Differs after `pg_upgrade`, after a restore from a dump, and on a logical replica.
+/// Differs after `pg_upgrade`, and after a restore from a dump.
 pub fn cluster_id() -> u64 {
     // SAFETY: reads the control file's copy in shared memory.
     unsafe { pg_sys::GetSystemIdentifier() }
