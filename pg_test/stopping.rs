@@ -420,6 +420,25 @@ fn a_wait_for_a_locked_table_or_index_ends_in_time() {
 }
 
 #[test]
+fn a_lock_that_was_waited_for_under_a_budget_is_released_and_lock_timeout_still_holds() {
+    let (_cluster, db) = bloated(&[]);
+    let holder = db.another();
+    holder.run("BEGIN; LOCK t IN SHARE MODE");
+    db.run("SET lock_timeout = 100");
+    assert_eq!(db.vacuum("'t', time_budget => '1 h'").text("outcome"), "locked");
+    db.run("RESET lock_timeout");
+    db.notices();
+    let run = db.spawn(
+        "SELECT outcome, (SELECT count(*) FROM pg_locks l WHERE l.relation = v.relation) AS locks
+         FROM vacuum_ext.vacuum('t', time_budget => '1 h') v",
+    );
+    holder.wait_until_blocked(&db);
+    holder.run("ROLLBACK");
+    let row = run.row();
+    assert_eq!((row.text("outcome"), row.int("locks"), db.notices().len()), ("done", 0, 0));
+}
+
+#[test]
 fn it_never_yields_to_autovacuum_nor_under_the_failsafe() {
     let (_cluster, db) = bloated(&[
         "autovacuum = on",

@@ -100,7 +100,9 @@ impl Request {
     /// A wait for a lock ends at the deadline too.
     pub fn wait(&self) -> Wait {
         match (self.lock_wait, self.time_left()) {
-            (Wait::Yes, Some(left)) => Wait::AtMost(left),
+            (Wait::Yes, Some(left)) => {
+                Wait::AtMost(left.min(settings::lock_timeout().unwrap_or(left)))
+            }
             (Wait::AtMost(time), Some(left)) => Wait::AtMost(time.min(left)),
             (wait, _) => wait,
         }

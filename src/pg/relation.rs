@@ -42,6 +42,15 @@ fn acquire(oid: Oid, mode: pg_sys::LOCKMODE, wait: Wait) -> bool {
             true
         }
         Wait::AtMost(time) => {
+            // A subtransaction's locks pass to the transaction, from which we could not release
+            // this one. So it is taken in the name of the resource owner that is current now.
+            // SAFETY: variables of this process. The subtransaction's end restores the owner.
+            let owner = unsafe { pg_sys::CurrentResourceOwner };
+            let lock = || {
+                // SAFETY: as above.
+                unsafe { pg_sys::CurrentResourceOwner = owner };
+                lock();
+            };
             try_lock()
                 || match transaction::attempt(|| settings::with_lock_timeout(time, lock)) {
                     Err(error) if error.code != Code::ERRCODE_LOCK_NOT_AVAILABLE => error.raise(),

@@ -106,6 +106,12 @@ pub(super) fn with_lock_timeout<R>(time: Duration, body: impl FnOnce() -> R) -> 
     with(c"lock_timeout", &text::to_server(&milliseconds.to_string()), body)
 }
 
+/// `None` if it is off.
+pub fn lock_timeout() -> Option<Duration> {
+    // SAFETY: reads a setting, which is not negative.
+    Some(Duration::from_millis(unsafe { pg_sys::LockTimeout } as u64)).filter(|t| !t.is_zero())
+}
+
 /// Runs `body` with one setting changed, and then undoes that and whatever `body` has set.
 /// After an error the abort does the undoing.
 pub(super) fn with<R>(name: &CStr, value: &CStr, body: impl FnOnce() -> R) -> R {
