@@ -83,7 +83,11 @@ SELECT h.run_id, h.started_at, h.relation, h.outcome, h.strategy, h.workers, h.p
     h.pages_skipped_frozen, h.pages_truncated, h.tuples_frozen, h.tuples_live,
     h.tuples_recently_dead, h.lp_dead_left, h.index_rounds, h.indexes_vacuumed,
     h.relfrozenxid_advanced, h.buffer_hits, h.buffer_reads, h.buffer_dirtied, h.wal_bytes,
-    h.delay_ms, h.reason, h.details, h.error, h.relid
+    h.delay_ms, h.reason, h.details,
+    -- An error can quote a row, as when ANALYZE fails on an expression.
+    CASE WHEN pg_catalog.pg_has_role(c.relowner, 'USAGE')
+        OR pg_catalog.current_setting('is_superuser')::boolean THEN h.error END AS error,
+    h.relid
 FROM vacuum_ext.saved_history h
 LEFT JOIN pg_catalog.pg_class c ON c.oid OPERATOR(pg_catalog.=) h.right_on
 WHERE pg_catalog.pg_has_role('pg_stat_scan_tables', 'USAGE')

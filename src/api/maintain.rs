@@ -157,7 +157,7 @@ impl Job {
                 self.fail(target, Report::default(), error);
             }
         } else if self.is_late() {
-            let reason = "The time budget ran out before its turn.".into();
+            let reason = one_heap::TOO_LATE.into();
             self.record(target, &Report { reason, ..unstarted }, "not_reached", None);
         } else {
             match self.vacuum(target, &mut state) {
@@ -215,8 +215,12 @@ impl Job {
         self.journal.add_as(target, &report, ended_at, |_| {});
     }
 
+    /// The caller may lack the right to look, which must not end the job.
     fn lock_holder(&self, target: Target) -> Option<String> {
-        OWN.each(|| blockers::of_lock(target.oid))
+        match OWN.each(|| attempt(|| blockers::of_lock(target.oid))) {
+            Err(error) if error.code == Code::ERRCODE_QUERY_CANCELED => error.raise(),
+            holder => holder.ok().flatten(),
+        }
     }
 
     /// A cancel or a timeout ends the job, once the history is written.

@@ -19,6 +19,8 @@ use std::time::{Duration, Instant};
 
 pub use crate::pg::catalog::Target;
 
+pub const TOO_LATE: &str = "The time budget ran out before its turn.";
+
 /// Vacuums one heap, in a transaction of its own if `transactions` gives it one. A refusal comes
 /// back as `Err`, and has changed nothing. In the caller's transaction the truncation is left in
 /// the report, for `truncate`. `state` is brought up to date.
@@ -46,7 +48,7 @@ pub fn vacuum_here(
         Ok(Report { parent, ..Report::untouched(target.oid, outcome, first_block, reason.into()) })
     };
     if request.time_left() == Some(Duration::ZERO) {
-        return untouched(Outcome::OutOfTime, "The time budget ran out before its turn.");
+        return untouched(Outcome::OutOfTime, TOO_LATE);
     }
     // DDL on a parent locks the partitions one by one, and must not wait for us at each.
     if let Some(parent) = target.parent.filter(|_| options.yield_to_locks)

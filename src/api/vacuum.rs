@@ -37,7 +37,12 @@ fn run(call: &Call) {
         Error::new(
             Code::ERRCODE_WARNING,
             format!("vacuum_ext.run did not finish {name}{}", others.unwrap_or_default()),
-            format!("Go on with first_block => {}.", first.next_block.unwrap_or(0)),
+            match first.next_block {
+                Some(block @ 1..) if first.relation == call.relation().to_u32() => {
+                    format!("Go on with first_block => {block}.")
+                }
+                _ => "Run it again, or use vacuum_ext.maintain, which goes on by itself.".into(),
+            },
         )
         .detail(&first.reason)
         .notice();

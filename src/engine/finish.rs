@@ -37,9 +37,11 @@ pub fn finish(plan: &Plan, ledger: Ledger, progress: &Progress, memory: Option<&
     let mut report = Report::new(plan, &ledger, statistics.write(heap));
     report.evidence = evidence;
     // Reporting resets the counts that bring autovacuum, which the rest of the table still needs.
-    if saw_table {
+    if saw_table || (reached_end && plan.options.resumes) {
         let dead = census.recently_dead + census.missed + ledger.stubs_left();
-        heap.report_vacuum(size.rows as u64, dead, plan.started.elapsed());
+        heap.report_vacuum(choose::live_rows(plan, census) as u64, dead, plan.started.elapsed());
+    }
+    if saw_table {
         report.memory = Some(choose::remember(plan, &ledger, memory));
     }
     if reached_end && !plan.blocks.is_empty() && !ledger.failsafe && ledger.stop.is_none() {

@@ -43,6 +43,8 @@ pub struct Options {
     pub owns_transaction: bool,
     /// Read the all-visible pages that are not frozen too, so that the run yields `evidence`.
     pub scan_unfrozen: bool,
+    /// Earlier runs have done every block before `first_block`.
+    pub resumes: bool,
     /// What earlier runs have proved about every block before `first_block`.
     pub evidence: Option<Horizon>,
 }

@@ -132,6 +132,7 @@ impl State {
             stalled: false,
         });
         options.first_block = pass.next_block;
+        options.resumes = true;
         options.evidence = pass.evidence.map(WideHorizon::narrow);
         // One unfrozen page that is skipped would void what the earlier windows proved.
         options.scan_unfrozen = pass.evidence.is_some();
