@@ -181,8 +181,8 @@ fn workers_replace_multixacts_and_the_live_locks_still_block() {
     assert_eq!(db.int(lockable), 6400);
 }
 
-#[test]
-fn workers_create_and_extend_the_maps_side_by_side() {
+/// Table `t`, which has neither of its maps yet.
+fn three_map_pages() -> (Cluster, Session) {
     let mut cluster = Cluster::without_checksums(&[]);
     let db = cluster.connect();
     db.run("CREATE TABLE t AS SELECT generate_series(1, 100) id; DELETE FROM t WHERE id > 50");
@@ -198,6 +198,25 @@ fn workers_create_and_extend_the_maps_side_by_side() {
 
     let db = cluster.connect();
     assert_eq!(db.int("SELECT oracle.pages('t', 'vm') + oracle.pages('t', 'fsm')"), 0);
+    (cluster, db)
+}
+
+#[test]
+fn pg_class_counts_the_map_pages_that_only_a_worker_has_seen() {
+    let (_cluster, db) = three_map_pages();
+    let (first, second) = (db.pause_at("leader/scan_page@1"), db.pause_at("worker_start"));
+    let run = db.spawn_vacuum("'t', workers => 1, truncate => false");
+    first.reached();
+    second.release();
+    db.another().wait_until_idle(&db);
+    first.release();
+    run.rows();
+    assert_eq!(db.class("t", "relallvisible"), "67");
+}
+
+#[test]
+fn workers_create_and_extend_the_maps_side_by_side() {
+    let (_cluster, db) = three_map_pages();
     db.hold_both_at("scan_page", &format!("{FREEZE}, workers => 3")).release().rows();
     assert_eq!(db.map_bits("t"), (67, 67));
     assert_eq!(db.int("SELECT count(*) FROM pg_freespace('t') WHERE avail > 5000"), 66_001);

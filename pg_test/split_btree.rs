@@ -182,3 +182,31 @@ fn small_indexes_and_the_off_switch_leave_the_scan_to_the_access_method() {
     }
     assert_eq!(db.stored("t"), 4000);
 }
+
+#[test]
+fn a_page_deletion_that_a_crash_cut_in_half_is_finished() {
+    let (primary, db) = start("CREATE EXTENSION pg_walinspect; DELETE FROM t WHERE n < 6000");
+    // Recovery is to end between the two records of the first deletion.
+    db.run("SELECT pg_create_physical_replication_slot('keep', true)");
+    let mut survivor = primary.standby(&[]);
+    survivor.stop();
+    let before = db.flush_wal();
+    db.vacuum("'t', workers => 0, truncate => false");
+    let half = db.text(&format!(
+        "SELECT min(start_lsn) FROM pg_get_wal_records_info('{before}', '{}')
+         WHERE record_type = 'MARK_PAGE_HALFDEAD'",
+        db.flush_wal()
+    ));
+    let target = format!("recovery_target_lsn = '{half}'");
+    survivor.launch_with(&[&target, "recovery_target_action = promote"]);
+    let db = survivor.connect();
+    db.wait_until("SELECT NOT pg_is_in_recovery()");
+    let half_dead = "SELECT count(*) FROM oracle.btree_pages('keys') WHERE type = 'e'";
+    assert_eq!(db.int(half_dead), 1);
+
+    db.vacuum("'t', strategy => 'complete'");
+    db.run("DELETE FROM t WHERE n = 6000");
+    db.vacuum("'t', strategy => 'complete'");
+    assert_eq!(db.int(half_dead), 0);
+    db.assert_sound("t");
+}

@@ -224,7 +224,7 @@ impl Drop for Cluster {
         let _ = fs::remove_dir_all(&self.directory);
         if std::thread::panicking() {
             let lines: Vec<_> = log.lines().collect();
-            let tail = &lines[lines.len().saturating_sub(25)..];
+            let tail = &lines[lines.len().saturating_sub(60)..];
             eprintln!("The server's log ends:\n{}", tail.join("\n"));
         } else if let Some(alarm) = self.alarms.iter().find(|alarm| log.contains(**alarm)) {
             panic!("the server logged {alarm:?}:\n{log}");

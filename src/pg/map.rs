@@ -16,6 +16,12 @@ pub fn read(heap: &Heap, blocks: Range<Block>, mut each: impl FnMut(Stretch)) {
     if blocks.is_empty() {
         return;
     }
+    // A worker may have extended the map, and this process may not have heard of it yet.
+    // SAFETY: an unknown size is looked up again on the next read.
+    if let Some(files) = unsafe { heap.read(|entry| entry.rd_smgr).as_mut() } {
+        let fork = pg_sys::ForkNumber::VISIBILITYMAP_FORKNUM as usize;
+        files.smgr_cached_nblocks[fork] = pg_sys::InvalidBlockNumber;
+    }
     let mut words = [0u64; WORDS_PER_PAGE];
     for page in blocks.start / BLOCKS_PER_PAGE..=(blocks.end - 1) / BLOCKS_PER_PAGE {
         check_for_interrupts();
