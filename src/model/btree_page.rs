@@ -45,7 +45,7 @@ impl BtreePage<'_> {
         u16_at(self.special(), FLAGS_AT) & flag != 0
     }
 
-    fn right_sibling(self) -> Option<Block> {
+    pub fn right_sibling(self) -> Option<Block> {
         Some(u32_at(self.special(), NEXT_AT)).filter(|&block| block != 0)
     }
 

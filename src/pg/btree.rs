@@ -1,10 +1,10 @@
 //! The server's B-tree routines that a scan by block ranges is made of.
 
-use super::buffer::{Cleanup, Locked, Pinned};
+use super::buffer::{Cleanup, Locked, Pinned, Ring};
 use super::ffi::{self, guarded};
 use super::heap::Heap;
 use super::index::{Index, Pass, Stats};
-use super::{compat, transaction};
+use super::{compat, settings, transaction};
 use crate::model::Block;
 use crate::model::btree_page::{BtreePage, CYCLE_AT, Deletions, Kind, SPECIAL_SIZE};
 use crate::model::page::PAGE_SIZE;
@@ -118,7 +118,11 @@ impl<'a> Btree<'a> {
             let leaf = pin.exclusive();
             let view = self.view(&leaf);
             // An insert may have refilled it, or it went together with its left sibling.
-            if view.kind() == Kind::HalfDead || (view.kind() == Kind::Leaf && view.is_empty()) {
+            let is_due = match view.kind() {
+                Kind::HalfDead => self.may_finish_deletion(view, pass.ring),
+                kind => kind == Kind::Leaf && view.is_empty(),
+            };
+            if is_due {
                 let buffer = leaf.buffer();
                 std::mem::forget(leaf);
                 std::mem::forget(pin);
@@ -138,6 +142,15 @@ impl<'a> Btree<'a> {
             // SAFETY: the index is open.
             unsafe { pg_sys::IndexFreeSpaceMapVacuum(index) };
         }
+    }
+
+    /// A crash can leave a leaf half-deleted. Finishing it goes on into an empty right sibling,
+    /// which works, but trips an assertion that expects otherwise. So on a server built with
+    /// assertions it waits for a pass in which that sibling has gone.
+    fn may_finish_deletion(self, leaf: BtreePage, ring: &Ring) -> bool {
+        let is_empty =
+            |block| BtreePage(Pinned::read(self.index, block, ring).share().page()).is_empty();
+        !(settings::has_assertions() && leaf.right_sibling().is_some_and(is_empty))
     }
 
     /// From now until the cycle is dropped, every page split stamps its halves with `id`.

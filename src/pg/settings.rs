@@ -82,6 +82,13 @@ pub(super) fn server_version() -> u32 {
     inject::pretended_version().unwrap_or(number(c"server_version_num") as u32)
 }
 
+pub(super) fn has_assertions() -> bool {
+    // SAFETY: the setting is built in, and its value is a C string.
+    unsafe {
+        CStr::from_ptr(pg_sys::GetConfigOption(c"debug_assertions".as_ptr(), false, false)) == c"on"
+    }
+}
+
 /// Reads a size as the server's settings spell it. A bare number is kilobytes.
 pub fn parse_kilobytes(size: &str) -> Option<i32> {
     let (size, mut kilobytes) = (text::to_server(size), 0);
