@@ -223,8 +223,9 @@ impl Drop for Cluster {
         self.shut_down("immediate");
         let _ = fs::remove_dir_all(&self.directory);
         if std::thread::panicking() {
-            let lines: Vec<_> = log.lines().collect();
-            let tail = &lines[lines.len().saturating_sub(60)..];
+            // A failed assertion's backtrace would push the assertion itself out of sight.
+            let lines: Vec<_> = log.lines().filter(|line| !line.contains(")[0x")).collect();
+            let tail = &lines[lines.len().saturating_sub(40)..];
             eprintln!("The server's log ends:\n{}", tail.join("\n"));
         } else if let Some(alarm) = self.alarms.iter().find(|alarm| log.contains(**alarm)) {
             panic!("the server logged {alarm:?}:\n{log}");
