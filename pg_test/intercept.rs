@@ -232,7 +232,7 @@ fn parallel_is_an_upper_limit_on_the_workers() {
     db.run(BLOATED);
     let workers_with = |parallel: u32| {
         db.run(&format!("VACUUM (VERBOSE, DISABLE_PAGE_SKIPPING, PARALLEL {parallel}) t"));
-        !db.notices()[1].message.contains("with 0 workers")
+        !db.notices()[1].message.contains("workers: 0")
     };
     assert!(!workers_with(2), "the table is too small");
     db.run("SET min_parallel_table_scan_size = 0");

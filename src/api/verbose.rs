@@ -17,7 +17,7 @@ pub fn finished(heap: &Heap, options: &Options, report: &Report) {
     let Report { usage, .. } = report;
     let lines = [
         format!(
-            "vacuum_ext: {} took {} ms with {} workers",
+            "vacuum_ext: {} took {} ms; workers: {}",
             heap.name(),
             report.elapsed_ms,
             report.workers
@@ -37,7 +37,7 @@ pub fn finished(heap: &Heap, options: &Options, report: &Report) {
             report.tuples_recently_dead
         ),
         format!(
-            "indexes: {} vacuumed in {} rounds, {} LP_DEAD stubs left",
+            "indexes: {} vacuumed; rounds: {}; LP_DEAD stubs left: {}",
             report.indexes_vacuumed.len(),
             report.index_rounds,
             report.lp_dead_left
