@@ -38,8 +38,8 @@ record() {
 
     local IFS=$'\t' key=("$section" "$1" "$2")
     mkdir -p "${results%/*}"
-    [[ -e $results ]] || printf 'section\tcase\tmeasure\tcore\tours\tratio\tgoal\n' >"$results"
-    awk -v key="${key[*]}$IFS" -v figures="${figures[*]}$IFS${goal:--}" '
+    [[ -e $results ]] || printf 'section\tcase\tmeasure\tcore\tours\tratio\tgoal\tverdict\n' >"$results"
+    awk -v key="${key[*]}$IFS" -v figures="${figures[*]}$IFS${goal:--}$IFS${verdict:--}" '
         index($0, key) == 1 { $0 = key figures; found = 1 }
         { print }
         END { if (!found) print key figures }' "$results" >"$results.new"
