@@ -4,7 +4,7 @@ PG_CONFIG ?= pg_config
 export PG_CONFIG
 
 .PHONY: all install uninstall deb demo setup test test-all torture test-upstream test-install \
-	test-upgrade lint bench clean help
+	test-nights test-update test-upgrade lint bench clean help
 .NOTPARALLEL:
 
 ##Installing: PG_CONFIG=path names the server
@@ -28,10 +28,14 @@ test-all: ## Run them on all five servers [TEST=filter]
 	@scripts/test 15 16 17 18 15-assert
 torture: ## Vacuum under writers and crashes, on 15-assert [DURATION=seconds] [SEED=n]
 	@scripts/torture
+test-nights: ## Compare many nights of maintain with VACUUM, on 15 and 18 [NIGHTS=30] [SEEDS=5]
+	@scripts/test-nights
 test-upstream: ## Run PostgreSQL 15's own suites with VACUUM intercepted
 	@scripts/test-upstream
 test-install: ## Install and remove the Debian package (uses sudo), and install from a clone
 	@scripts/test-install
+test-update: ## Build 0.1.0, use it, and update it to this version
+	@scripts/test-update
 test-upgrade: ## Take a cluster and its history from 15 to 18 with pg_upgrade
 	@scripts/test-upgrade
 lint: ## Run rustfmt, shellcheck, and clippy for every version or for PG

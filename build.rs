@@ -1,29 +1,65 @@
-//! Generates bindings for the parts of the server that pgrx does not bind.
+//! Generates bindings for the parts of the server that pgrx does not bind, and names the build.
 
 use pgrx_pg_config::Pgrx;
-use std::{env, error::Error, path::Path};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::{env, error::Error, fs, io, path::Path};
 
 const HEADERS: &str = "
 #include \"postgres.h\"
+#include \"access/brin_revmap.h\"
 #include \"access/heapam_xlog.h\"
 #include \"access/nbtree.h\"
 #include \"catalog/partition.h\"
 #include \"catalog/pg_inherits.h\"
+#include \"catalog/pg_language.h\"
+#include \"catalog/pg_statistic.h\"
+#include \"storage/fsm_internals.h\"
+#include \"storage/proc.h\"
 #include \"tcop/utility.h\"
 #include \"utils/timeout.h\"
 ";
 
 const FUNCTIONS: &str = "_bt_(start_vacuum|end_vacuum|end_vacuum_callback|checkpage|pagedel\
-    |delitems_vacuum|pendingfsm_init|pendingfsm_finalize)|find_all_inheritors|get_partition_ancestors\
+    |delitems_vacuum|pendingfsm_init|pendingfsm_finalize|vacuum_needs_cleanup\
+    |set_cleanup_info)\
+    |brinRevmap(Initialize|Terminate|DesummarizeRange)|brinGetTupleForHeapBlock\
+    |fsm_get_(max_)?avail|CheckDeadLockAlert|find_all_inheritors|get_partition_ancestors\
     |standard_ProcessUtility|RegisterTimeout|enable_timeout_every|disable_timeout|get_timeout_active\
     |get_timeout_finish_time|err(start|code|msg_internal|detail_internal|hint|finish)";
 const TYPES: &str = "BT(VacState|PendingFSM|VacuumPosting|VacuumPostingData|CycleId\
-    |PageOpaqueData)|TimeoutId|timeout_handler_proc|xl_heap_(prune|vacuum|freeze_tuple)";
-const CONSTANTS: &str = "BTP_.*|BT_(IS_POSTING|OFFSET_MASK)|INDEX_ALT_TID_MASK|XLOG_HEAP2_.*";
+    |PageOpaqueData)|Brin(Revmap|Tuple)|FormData_pg_inherits|FSMPageData\
+    |TimeoutId|timeout_handler_proc|xl_heap_(prune|vacuum|freeze_tuple)";
+const CONSTANTS: &str = "BTP_.*|BT_(IS_POSTING|OFFSET_MASK)|INDEX_ALT_TID_MASK|XLOG_HEAP2_.*\
+    |BRIN_PLACEHOLDER_MASK|(C|INTERNAL)languageId|InheritsRelationId|StatisticRelidAttnumInhIndexId";
 /// pgrx has these from 16 on, or the server no longer does.
 const ONLY_ON_15: &str = "heap_(prepare|execute)_freeze_tuple|log_heap_freeze";
 
+fn digest(path: &Path, hasher: &mut DefaultHasher) -> io::Result<()> {
+    if path.is_file() {
+        fs::read(path)?.hash(hasher);
+        return Ok(());
+    }
+    let entries = fs::read_dir(path)?.map(|entry| Ok(entry?.path()));
+    let mut entries = entries.collect::<io::Result<Vec<_>>>()?;
+    entries.sort();
+    entries.iter().try_for_each(|entry| digest(entry, hasher))
+}
+
+/// Differs whenever the layout of what a leader shares with its workers may.
+fn name_the_build() -> Result<(), Box<dyn Error>> {
+    let mut hasher = DefaultHasher::new();
+    for path in ["src", "Cargo.lock"] {
+        println!("cargo::rerun-if-changed={path}");
+        digest(Path::new(path), &mut hasher)?;
+    }
+    let compiler = std::process::Command::new(env::var("RUSTC")?).arg("--version").output()?;
+    (compiler.stdout, env::var("PROFILE")?, env::var("CARGO_CFG_FEATURE")?).hash(&mut hasher);
+    println!("cargo::rustc-env=VACUUM_EXT_BUILD={:016x}", hasher.finish());
+    Ok(())
+}
+
 fn main() -> Result<(), Box<dyn Error>> {
+    name_the_build()?;
     println!("cargo::rerun-if-changed=build.rs");
     println!("cargo::rerun-if-env-changed=PGRX_PG_CONFIG_PATH");
     println!("cargo::rerun-if-env-changed=PGRX_HOME");

@@ -283,7 +283,7 @@ fn freezing_every_table_advances_datfrozenxid() {
     db.burn_xids(1000);
     let age = "SELECT age(datfrozenxid) FROM pg_database WHERE datname = 'postgres'";
     assert!(db.int(age) > 1000);
-    let tables = db.text("SELECT array_agg(oid) FROM pg_class WHERE relkind = 'r'");
+    let tables = db.text("SELECT array_agg(oid) FROM pg_class WHERE relkind IN ('r', 'm')");
     db.run(&format!(
         "SELECT vacuum_ext.vacuum(oid, \"freeze\" => true) FROM unnest('{tables}'::oid[]) oid"
     ));

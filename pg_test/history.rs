@@ -87,8 +87,10 @@ fn a_busy_table_pushes_out_only_its_own_rows_and_dropped_tables_go_in_time() {
     db.run(SMALL);
     db.run(
         "CREATE TABLE nightly (id int PRIMARY KEY); CALL vacuum_ext.run('nightly');
-         CREATE TABLE gone (id int PRIMARY KEY); CALL vacuum_ext.run('gone'); DROP TABLE gone;
-         INSERT INTO vacuum_ext.saved_history (relid, number, run_id, relation)
+         CREATE TABLE gone (id int PRIMARY KEY); CALL vacuum_ext.run('gone'); DROP TABLE gone",
+    );
+    db.tamper(
+        "INSERT INTO vacuum_ext.history_rows (relid, number, run_id, relation)
          SELECT 4000000000 + i, 1, -i, 'older' FROM generate_series(1, 1200) i",
     );
     run_many(&db, 130);
@@ -97,7 +99,7 @@ fn a_busy_table_pushes_out_only_its_own_rows_and_dropped_tables_go_in_time() {
     let expected =
         ["older 999 -999 -1", "public.gone 1 2 2", "public.nightly 1 1 1", "public.t 100 33 132"];
     assert_eq!(db.column(counts), expected);
-    let kept = db.column("SELECT relid::regclass::text FROM vacuum_ext.saved_state ORDER BY 1");
+    let kept = db.column("SELECT relid::regclass::text FROM vacuum_ext.state_rows ORDER BY 1");
     assert_eq!(kept, ["nightly", "t"]);
 }
 
@@ -117,9 +119,10 @@ fn a_role_sees_only_what_it_may_inspect_and_forges_nothing() {
     ann.vacuum("'t'");
     assert_eq!([&ann, &bob, &db].map(|session| session.int(RUNS)), [2, 0, 3]);
     for forgery in [
-        "INSERT INTO vacuum_ext.saved_state VALUES (1, 1, 1, '{}')",
+        "REFRESH MATERIALIZED VIEW vacuum_ext.state_rows WITH NO DATA",
+        "SELECT * FROM vacuum_ext.rows_of('history_rows') AS kept (relid oid)",
         "DELETE FROM vacuum_ext.saved_history",
-        "SELECT * FROM vacuum_ext.saved_history",
+        "SELECT * FROM vacuum_ext.history_rows",
         "SELECT setval('vacuum_ext.run_id', 1)",
     ] {
         assert_eq!(ann.error(forgery).code, "42501", "{forgery}");
@@ -164,7 +167,7 @@ fn an_ordinary_role_dumps_and_restores_its_database_without_history() {
         assert!(dump.status.success(), "{dump:?}");
         String::from_utf8(dump.stdout).unwrap()
     };
-    assert!(!dump(&[]).contains("saved_"));
+    assert!(!dump(&[]).contains("saved_") && !dump(&[]).contains("_rows"));
     // The schema and the extension's comment are the superuser's to restore.
     let file = cluster.data().join("dump.sql");
     std::fs::write(&file, dump(&["--no-comments", "--exclude-schema=vacuum_ext"])).unwrap();
@@ -180,14 +183,14 @@ fn a_failure_to_write_history_is_a_warning() {
     let cluster = Cluster::start();
     let (db, other) = (cluster.connect(), cluster.connect());
     for (harm, cure) in [
-        ("BEGIN; LOCK vacuum_ext.saved_history IN SHARE MODE", "COMMIT"),
+        ("BEGIN; REINDEX TABLE vacuum_ext.history_rows", "COMMIT"),
         (
-            "CREATE INDEX odd ON vacuum_ext.saved_history (lower(reason))",
+            "CREATE INDEX odd ON vacuum_ext.history_rows (lower(reason))",
             "DROP INDEX vacuum_ext.odd",
         ),
         (
-            "ALTER TABLE vacuum_ext.saved_state RENAME TO x",
-            "ALTER TABLE vacuum_ext.x RENAME TO saved_state",
+            "ALTER TABLE vacuum_ext.state_rows RENAME TO x",
+            "ALTER TABLE vacuum_ext.x RENAME TO state_rows",
         ),
     ] {
         for call in ["SELECT vacuum_ext.vacuum('t')", "CALL vacuum_ext.run('t')"] {
@@ -239,7 +242,7 @@ fn overlapping_runs_neither_wait_nor_fail_under_any_isolation() {
     }
     assert_eq!(db.int(HEAP_RUNS), 104);
     db.run("REINDEX TABLE t; CALL vacuum_ext.run('t')");
-    assert_eq!(db.int("SELECT count(*) FROM vacuum_ext.saved_state"), 1);
+    assert_eq!(db.int("SELECT count(*) FROM vacuum_ext.state_rows"), 1);
 }
 
 #[test]

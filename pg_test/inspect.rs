@@ -1,6 +1,6 @@
 //! The functions that only look, and what holds for all of them.
 
-mod advice;
+pub mod advice;
 mod blockers;
 mod map;
 mod pressure;

@@ -124,8 +124,8 @@ fn a_role_that_may_write_all_data_cannot_forge_state_or_history() {
     db.run(&format!("{BLOATED}; CREATE ROLE writer LOGIN IN ROLE pg_write_all_data"));
     db.vacuum("'t'");
     let writer = cluster.connect_to("postgres", "writer");
-    for table in ["vacuum_ext.saved_state", "vacuum_ext.saved_history"] {
-        assert_eq!(writer.error(&format!("INSERT INTO {table} VALUES (1, 1, 1)")).code, "23514");
-        assert_eq!(writer.error(&format!("UPDATE {table} SET run_id = 7")).code, "23514");
+    for table in ["vacuum_ext.state_rows", "vacuum_ext.history_rows"] {
+        assert_eq!(writer.error(&format!("INSERT INTO {table} VALUES (1, 1, 1)")).code, "42809");
+        assert_eq!(writer.error(&format!("UPDATE {table} SET run_id = 7")).code, "42809");
     }
 }

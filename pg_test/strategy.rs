@@ -128,10 +128,8 @@ fn stored_state_may_hold_more_than_we_know_and_is_dropped_when_in_doubt() {
         ("jsonb_set(state, '{memory}', '\"?\"')", false),
         ("NULL", false),
     ] {
-        db.run(&format!(
-            "CALL vacuum_ext.run('t', strategy => 'complete');
-                         UPDATE vacuum_ext.saved_state SET state = {state}"
-        ));
+        db.run("CALL vacuum_ext.run('t', strategy => 'complete')");
+        db.tamper(&format!("UPDATE vacuum_ext.state_rows SET state = {state}"));
         let report = round(&db, "auto");
         assert_eq!(report.text("reason").contains("no earlier run"), !is_believed, "{state}");
     }

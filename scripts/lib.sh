@@ -204,3 +204,14 @@ run_psql() { psql --no-psqlrc --quiet --no-align --tuples-only --set ON_ERROR_ST
 
 # Runs each argument as a statement of its own, all in one session.
 sql() { run_psql "${@/#/--command=}"; }
+
+## For the scripts that test
+
+# Takes what is checked, the value found and the value wanted.
+expect() { [[ $2 == "$3" ]] || die "$1: expected '$3', got '$2'"; }
+
+# The number of rows in history, and a digest of them.
+history_digest() {
+    sql "SET timezone = 'UTC'" "SELECT count(*), md5(string_agg(h::text, '' ORDER BY h::text COLLATE \"C\"))
+        FROM vacuum_ext.history h"
+}

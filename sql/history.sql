@@ -1,24 +1,34 @@
--- The library writes these directly. None is marked for dumping: saved state describes this
--- cluster's files, and a private table in a dump would make an ordinary role's pg_dump fail.
--- Each is keyed by a relation and a number that counts up for it. Neither is ever truncated,
--- because a vacuum does not wait for their locks. The constraints, which the library passes by,
--- keep out pg_write_all_data: no privilege binds that role.
+-- The library writes two materialized views directly. They are not tables, because every permanent
+-- table is in a publication FOR ALL TABLES, and because SQL cannot write to them: forged state
+-- could advance a relfrozenxid. Neither is dumped, since saved state describes this cluster's files.
+-- Each is keyed by a relation and a number that counts up for it. No vacuum truncates them,
+-- because a run does not wait for their locks.
 
 CREATE SEQUENCE vacuum_ext.run_id;
 COMMENT ON SEQUENCE vacuum_ext.run_id IS 'Private: numbers the runs in vacuum_ext.history.';
 
-CREATE TABLE vacuum_ext.saved_state (
+CREATE FUNCTION vacuum_ext.rows_of(name text) RETURNS SETOF record
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN QUERY EXECUTE format('TABLE vacuum_ext.%I', name);
+END $$;
+COMMENT ON FUNCTION vacuum_ext.rows_of IS
+    'Private: lets a materialized view select from itself, so that REFRESH loses nothing.';
+
+CREATE MATERIALIZED VIEW vacuum_ext.state_rows USING heap WITH (vacuum_truncate = false) AS
+SELECT * FROM vacuum_ext.rows_of('state_rows') AS kept (
     relid oid,
     number bigint,
     run_id bigint,
-    state jsonb,
-    PRIMARY KEY (relid, number, run_id),
-    CONSTRAINT superuser_only CHECK (pg_catalog.current_setting('is_superuser')::boolean)
-) USING heap WITH (vacuum_truncate = false);
-COMMENT ON TABLE vacuum_ext.saved_state IS
-    'Private: what the last run on each heap left for the next. It is safe to empty.';
+    state jsonb
+) WITH NO DATA;
+CREATE UNIQUE INDEX state_rows_key ON vacuum_ext.state_rows (relid, number, run_id);
+REFRESH MATERIALIZED VIEW vacuum_ext.state_rows;
+COMMENT ON MATERIALIZED VIEW vacuum_ext.state_rows IS
+    'Private: what the last run on each heap left for the next.';
 
-CREATE TABLE vacuum_ext.saved_history (
+CREATE MATERIALIZED VIEW vacuum_ext.history_rows USING heap WITH (vacuum_truncate = false) AS
+SELECT * FROM vacuum_ext.rows_of('history_rows') AS kept (
     relid oid,
     number bigint,
     run_id bigint,
@@ -51,26 +61,54 @@ CREATE TABLE vacuum_ext.saved_history (
     delay_ms bigint,
     reason text,
     details jsonb,
-    error text,
-    PRIMARY KEY (relid, number, run_id),
-    CONSTRAINT superuser_only CHECK (pg_catalog.current_setting('is_superuser')::boolean)
-) USING heap WITH (vacuum_truncate = false);
-COMMENT ON TABLE vacuum_ext.saved_history IS
-    'Private: the rows behind vacuum_ext.history. It is safe to empty.';
+    error text
+) WITH NO DATA;
+CREATE UNIQUE INDEX history_rows_key ON vacuum_ext.history_rows (relid, number, run_id);
+REFRESH MATERIALIZED VIEW vacuum_ext.history_rows;
+COMMENT ON MATERIALIZED VIEW vacuum_ext.history_rows IS 'Private: the rows behind vacuum_ext.history.';
 
--- ALTER DEFAULT PRIVILEGES must not open them: forged state could advance a relfrozenxid.
+-- TRUNCATE needs a table. These are unlogged so that they are not published, and have no columns
+-- so that a DELETE which asks for only some rows is an error.
+CREATE UNLOGGED TABLE vacuum_ext.saved_state () USING heap;
+CREATE UNLOGGED TABLE vacuum_ext.saved_history () USING heap;
+
+CREATE FUNCTION vacuum_ext.empty_rows() RETURNS trigger
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    EXECUTE format('REFRESH MATERIALIZED VIEW vacuum_ext.%I WITH NO DATA', TG_ARGV[0]);
+    EXECUTE format('REFRESH MATERIALIZED VIEW vacuum_ext.%I', TG_ARGV[0]);
+    RETURN NULL;
+END $$;
+COMMENT ON FUNCTION vacuum_ext.empty_rows IS 'Private: empties a materialized view of the extension.';
+
+CREATE TRIGGER empty_rows AFTER DELETE OR TRUNCATE ON vacuum_ext.saved_state
+EXECUTE FUNCTION vacuum_ext.empty_rows('state_rows');
+COMMENT ON TABLE vacuum_ext.saved_state IS
+    'TRUNCATE or DELETE on this table forgets what earlier runs left for the next, which is safe.';
+
+CREATE TRIGGER empty_rows AFTER DELETE OR TRUNCATE ON vacuum_ext.saved_history
+EXECUTE FUNCTION vacuum_ext.empty_rows('history_rows');
+COMMENT ON TABLE vacuum_ext.saved_history IS 'TRUNCATE or DELETE on this table empties vacuum_ext.history.';
+
+-- ALTER DEFAULT PRIVILEGES must not open what is private.
 DO $$
 DECLARE
     granted record;
 BEGIN
     FOR granted IN
-        SELECT DISTINCT c.oid::pg_catalog.regclass AS relation, a.grantee
+        SELECT 'TABLE' AS kind, c.oid::pg_catalog.regclass::pg_catalog.text AS name, a.grantee
         FROM pg_catalog.pg_class c, pg_catalog.aclexplode(c.relacl) a
-        WHERE c.oid OPERATOR(pg_catalog.=) ANY (
-            '{vacuum_ext.run_id, vacuum_ext.saved_state, vacuum_ext.saved_history}'::pg_catalog.regclass[])
+        WHERE c.oid OPERATOR(pg_catalog.=) ANY ('{vacuum_ext.run_id, vacuum_ext.state_rows, vacuum_ext.history_rows,
+                vacuum_ext.saved_state, vacuum_ext.saved_history}'::pg_catalog.regclass[])
             AND a.grantee OPERATOR(pg_catalog.<>) c.relowner
+        UNION
+        SELECT 'FUNCTION', p.oid::pg_catalog.regprocedure::pg_catalog.text, a.grantee
+        FROM pg_catalog.pg_proc p,
+            pg_catalog.aclexplode(coalesce(p.proacl, pg_catalog.acldefault('f', p.proowner))) a
+        WHERE p.oid OPERATOR(pg_catalog.=) ANY ('{vacuum_ext.rows_of, vacuum_ext.empty_rows}'::pg_catalog.regproc[])
+            AND a.grantee OPERATOR(pg_catalog.<>) p.proowner
     LOOP
-        EXECUTE pg_catalog.format('REVOKE ALL ON %s FROM %s', granted.relation,
+        EXECUTE pg_catalog.format('REVOKE ALL ON %s %s FROM %s', granted.kind, granted.name,
             CASE WHEN granted.grantee OPERATOR(pg_catalog.=) 0 THEN 'PUBLIC'
             ELSE granted.grantee::pg_catalog.regrole::pg_catalog.text END);
     END LOOP;
@@ -88,7 +126,7 @@ SELECT h.run_id, h.started_at, h.relation, h.outcome, h.strategy, h.workers, h.p
     CASE WHEN pg_catalog.pg_has_role(c.relowner, 'USAGE')
         OR pg_catalog.current_setting('is_superuser')::boolean THEN h.error END AS error,
     h.relid
-FROM vacuum_ext.saved_history h
+FROM vacuum_ext.history_rows h
 LEFT JOIN pg_catalog.pg_class c ON c.oid OPERATOR(pg_catalog.=) h.right_on
 WHERE pg_catalog.pg_has_role('pg_stat_scan_tables', 'USAGE')
     OR (pg_catalog.pg_has_role('pg_database_owner', 'USAGE') AND c.relisshared IS NOT TRUE)

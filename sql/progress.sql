@@ -1,5 +1,5 @@
--- The leader fills the last four slots of its entry, which the server leaves unused: a mark, the
--- workers, the thousandths done, and the milliseconds left. See src/pg/progress.rs.
+-- The leader fills the last five slots of its entry, which the server leaves unused: an index, a
+-- mark, the workers, the thousandths done, and the milliseconds left. See src/pg/progress.rs.
 CREATE VIEW vacuum_ext.progress AS
 SELECT
     run.pid,
@@ -15,7 +15,13 @@ SELECT
     CASE WHEN is_ours AND run.param20 OPERATOR(pg_catalog.>=) 0 THEN
         pg_catalog.make_interval(secs => pg_catalog.ceil(run.param20 OPERATOR(pg_catalog.*) 0.001))
     END AS eta,
-    CASE WHEN is_ours THEN 'vacuum_ext' WHEN NOT is_ours THEN 'core' END AS engine
+    CASE WHEN is_ours THEN 'vacuum_ext' WHEN NOT is_ours THEN 'core' END AS engine,
+    CASE WHEN is_ours AND run.param16 OPERATOR(pg_catalog.<>) 0 THEN
+        CASE WHEN db.datname OPERATOR(pg_catalog.=) pg_catalog.current_database()
+            THEN run.param16::pg_catalog.oid::pg_catalog.regclass::pg_catalog.text
+            ELSE run.param16::pg_catalog.text
+        END
+    END AS index
 FROM pg_catalog.pg_stat_get_progress_info('VACUUM') AS run
 LEFT JOIN pg_catalog.pg_database AS db ON db.oid OPERATOR(pg_catalog.=) run.datid
 CROSS JOIN LATERAL (SELECT run.param17 OPERATOR(pg_catalog.=) x'766163657874'::bigint) AS mark (is_ours)

@@ -136,7 +136,7 @@ fn bloat_in_toast_is_judged_by_itself_and_shows_whose_it_is() {
 }
 
 /// Stops the cluster, and starts it with counters that `pg_resetwal` has moved on.
-fn advance(cluster: &mut Cluster, arguments: &[&str], (log, segment): (&str, u64)) {
+pub fn advance(cluster: &mut Cluster, arguments: &[&str], (log, segment): (&str, u64)) {
     cluster.stop();
     let status = cluster
         .tool("pg_resetwal")

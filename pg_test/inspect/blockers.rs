@@ -23,8 +23,11 @@ fn assert_named_and_cured(db: &Session, kind: &str, identifier: &str, cure_on: &
     assert_eq!(told.text("blocked_by"), format!("{kind} {identifier}"));
     assert!(told.text("reason").contains(blocker.text("remedy")), "{told:?}");
 
-    cure_on.run(blocker.text("remedy"));
-    db.wait_until("SELECT count(*) = 0 FROM vacuum_ext.blockers()");
+    // A standby's remedy lists the queries there, each with a remedy of its own.
+    for there in cure_on.rows(blocker.text("remedy")).iter().filter(|_| kind == "standby") {
+        cure_on.rows(there.text("remedy"));
+    }
+    db.wait_until("SELECT count(*) = 0 FROM vacuum_ext.blockers() WHERE xid_age > 0");
     let told = db.row(&call("explain", "'t'"));
     assert_eq!((told.text("strategy"), told.get("blocked_by")), ("complete", None));
     db.run("VACUUM t");

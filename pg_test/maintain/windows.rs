@@ -82,10 +82,7 @@ fn windows_too_short_for_an_index_still_advance_relfrozenxid() {
 #[test]
 fn a_pass_is_forgotten_when_its_evidence_may_be_void() {
     let tamper = |path: &str, value: &str| {
-        format!(
-            "UPDATE vacuum_ext.saved_state SET state = jsonb_set(state, '{{{path}}}', {value})
-             || jsonb_build_object('written_by', pg_current_xact_id()::text::int8)"
-        )
+        format!("UPDATE vacuum_ext.state_rows SET state = jsonb_set(state, '{{{path}}}', {value})")
     };
     let one_epoch_on = "to_jsonb((state #> '{pass,began_under,xid}')::int8 + 4294967296)";
     for (meanwhile, goes_on) in [
@@ -93,8 +90,8 @@ fn a_pass_is_forgotten_when_its_evidence_may_be_void() {
         ("ALTER TABLE t SET TABLESPACE elsewhere".into(), false),
         ("VACUUM t; DELETE FROM t WHERE id % 3 = 1".into(), false),
         (tamper("unknown", "'1'"), true),
-        // As logical replication would write it.
-        ("UPDATE vacuum_ext.saved_state SET state = state".into(), false),
+        ("REFRESH MATERIALIZED VIEW vacuum_ext.state_rows".into(), true),
+        ("TRUNCATE vacuum_ext.saved_state".into(), false),
         (tamper("file,cluster", "'1'"), false),
         (tamper("pass,began_under,xid", one_epoch_on), false),
     ] {
@@ -102,7 +99,13 @@ fn a_pass_is_forgotten_when_its_evidence_may_be_void() {
         db.run("SET allow_in_place_tablespaces = on; CREATE TABLESPACE elsewhere LOCATION ''");
         let block = stop_after_a_round(&db);
         // Aggressive, so that starting again does not skip the pages that are done.
-        db.run(&format!("SET vacuum_freeze_table_age = 0; {meanwhile}; {UNLIMITED}"));
+        db.run("SET vacuum_freeze_table_age = 0");
+        if meanwhile.starts_with("UPDATE") {
+            db.tamper(&meanwhile)
+        } else {
+            db.run(&meanwhile)
+        }
+        db.run(UNLIMITED);
         let row = newest(&db, "t");
         let went_on = row.text("reason").contains(&format!("went on from block {block};"));
         assert_eq!(went_on, goes_on, "{meanwhile}: {}", row.text("reason"));

@@ -16,6 +16,7 @@
 //! A running transaction anywhere in a cluster holds back a vacuum, so each test starts its own.
 
 mod cluster;
+mod dice;
 mod inject;
 mod oracle;
 mod session;
@@ -26,6 +27,7 @@ use std::io::{Write, stderr};
 use std::time::{Duration, Instant};
 
 pub use cluster::Cluster;
+pub use dice::Dice;
 pub use inject::{Held, Pause, signal};
 pub use session::{Message, Pending, Row, Session};
 pub use stage::MAJOR;

@@ -1,6 +1,6 @@
 //! Verdicts on one table, from contrib's modules. The queries are in `oracle.sql`.
 
-use super::Session;
+use super::{Row, Session};
 
 impl Session {
     /// The damage in a table, its partitions, TOAST tables and indexes. Works on a standby.
@@ -66,6 +66,20 @@ impl Session {
     #[track_caller]
     pub fn file(&self, relation: &str) -> String {
         self.text(&format!("SELECT pg_relation_filepath('{relation}')"))
+    }
+
+    /// The `estimate`, the `rows` and the `buffers` of a query.
+    #[track_caller]
+    pub fn cost(&self, query: &str) -> Row {
+        self.row(&format!("SELECT * FROM oracle.cost($query${query}$query$)"))
+    }
+
+    /// Asserts that the planner's estimate for a query is within a quarter of the truth.
+    #[track_caller]
+    pub fn assert_estimated(&self, query: &str) {
+        let cost = self.cost(query);
+        let (estimate, rows) = (cost.int("estimate"), cost.int("rows"));
+        assert!((estimate - rows).abs() * 4 <= rows, "{estimate} for {rows} rows of {query}");
     }
 
     /// Changes whenever a byte of the table, its indexes or its map does.

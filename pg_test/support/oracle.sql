@@ -192,6 +192,19 @@ CREATE FUNCTION oracle.fingerprint(rel regclass) RETURNS text LANGUAGE sql AS $$
          oracle.raw_pages(relation, fork)
 $$;
 
+-- What the application meets: the planner's estimate, the true rows, and the buffers that were read.
+CREATE FUNCTION oracle.cost(query text, OUT estimate bigint, OUT rows bigint, OUT buffers bigint)
+LANGUAGE plpgsql AS $$
+DECLARE
+    plan jsonb;
+BEGIN
+    EXECUTE 'EXPLAIN (ANALYZE, BUFFERS, TIMING off, FORMAT json) ' || query INTO plan;
+    plan := plan #> '{0,Plan}';
+    estimate := plan -> 'Plan Rows';
+    rows := plan -> 'Actual Rows';
+    buffers := (plan -> 'Shared Hit Blocks')::bigint + (plan -> 'Shared Read Blocks')::bigint;
+END $$;
+
 CREATE PROCEDURE oracle.burn_xids(count int) LANGUAGE plpgsql AS $$
 DECLARE
     burnt xid8;

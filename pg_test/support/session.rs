@@ -316,6 +316,25 @@ impl Session {
         self.text("SELECT pg_switch_wal()")
     }
 
+    /// Makes this session's changes so far show in the cumulative statistics.
+    pub fn flush_statistics(&self) {
+        self.run("SELECT pg_stat_force_next_flush()");
+    }
+
+    /// Runs `script` while the extension's materialized views pass for tables, which SQL can write.
+    #[track_caller]
+    pub fn tamper(&self, script: &str) {
+        let disguise = |kind, has_rules| {
+            self.run(&format!(
+                "UPDATE pg_class SET relkind = '{kind}', relhasrules = {has_rules}
+                 WHERE oid = ANY ('{{vacuum_ext.state_rows, vacuum_ext.history_rows}}'::regclass[])"
+            ));
+        };
+        disguise('r', false);
+        self.run(script);
+        disguise('m', true);
+    }
+
     pub fn burn_xids(&self, count: u32) {
         self.run(&format!("CALL oracle.burn_xids({count})"));
     }

@@ -1,7 +1,7 @@
 //! The random statements: a vacuum with its settings, and a writer's transaction.
 
-use super::dice::Dice;
 use crate::intercept::INTERCEPT;
+use crate::support::Dice;
 
 /// A table of `schema.sql`, and the number of rows that the writers keep in it.
 pub type Table = (&'static str, u32);

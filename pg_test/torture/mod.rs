@@ -7,7 +7,6 @@
 //! | `VACUUM_EXT_TORTURE_PLANT` | A bug to plant, such as `bug_skip_index=on`, to see the test fail. |
 
 mod choices;
-mod dice;
 mod round;
 
 use std::env;
@@ -15,9 +14,9 @@ use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
+use crate::support::Dice;
 use crate::support::{Cluster, Session};
 use choices::Table;
-use dice::Dice;
 use round::Round;
 
 const SETTINGS: &[&str] = &[

@@ -6,8 +6,8 @@ use std::thread;
 use std::time::Duration;
 
 use super::choices::{self, Table};
-use super::dice::Dice;
 use super::{Totals, WRITERS};
+use crate::support::Dice;
 use crate::support::{Cluster, Message, Row, Session, wait_for};
 
 const VACUUMS: u64 = 32;

@@ -40,7 +40,7 @@ WITH members AS (
     -- Before 16, a column of a view's only relation is qualified. Other columns keep their names.
     SELECT name, 3, regexp_replace(pg_get_viewdef(oid), '\m\w+\.(?=[\w"]+)(?!\w+\()',
         CASE WHEN pg_get_viewdef(oid) ~ 'JOIN' THEN '\&' ELSE '' END, 'g')
-    FROM relations WHERE relkind = 'v'
+    FROM relations WHERE relkind IN ('v', 'm')
     UNION ALL
     SELECT name, 3, pg_get_indexdef(indexrelid) FROM relations JOIN pg_index ON indrelid = oid
     UNION ALL

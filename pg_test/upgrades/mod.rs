@@ -134,7 +134,7 @@ fn a_dump_restores_the_extension_and_views_on_it_but_no_saved_state() {
          CREATE TABLE reports OF vacuum_ext.report"
     ));
     assert_eq!(
-        (db.int("TABLE runs"), db.int("SELECT count(*) FROM vacuum_ext.saved_state")),
+        (db.int("TABLE runs"), db.int("SELECT count(*) FROM vacuum_ext.state_rows")),
         (2, 2)
     );
     let dump = cluster.data().with_file_name("dump");
@@ -147,7 +147,7 @@ fn a_dump_restores_the_extension_and_views_on_it_but_no_saved_state() {
     }
     let restored = cluster.connect_to("restored", "postgres");
     assert_eq!(differences(&describe(&db), &describe(&restored)), [""; 0]);
-    assert_eq!(restored.int("SELECT count(*) FROM vacuum_ext.saved_state"), 0);
+    assert_eq!(restored.int("SELECT count(*) FROM vacuum_ext.state_rows"), 0);
     assert_eq!(restored.int("TABLE runs"), 0);
     assert_eq!(restored.column("TABLE tidy"), ["done", "done"]);
     assert_eq!(restored.int("TABLE runs"), 2);

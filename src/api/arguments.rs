@@ -8,7 +8,7 @@ use crate::pg::call::Call;
 use crate::pg::catalog::Class;
 use crate::pg::error::{Code, Error};
 use crate::pg::relation::Wait;
-use crate::pg::settings;
+use crate::pg::{settings, text};
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
@@ -29,7 +29,6 @@ const TIMEOUT_SHARE: f64 = 0.75;
 #[derive(Clone, Copy, Debug)]
 pub struct Request {
     pub options: Options,
-    pub lock_wait: Wait,
     pub process_toast: bool,
     pub and_analyze: bool,
 }
@@ -72,11 +71,11 @@ impl Request {
                 &[("when_dirty", Hints::WhenDirty), ("always", Hints::Always)],
             ),
             deadline: deadline(call),
+            lock_wait: if flag("skip_locked") { Wait::No } else { Wait::Yes },
             ..Options::default()
         };
         Self {
             options,
-            lock_wait: if flag("skip_locked") { Wait::No } else { Wait::Yes },
             process_toast: call.bool("process_toast").unwrap_or(true),
             and_analyze: flag("and_analyze"),
         }
@@ -99,7 +98,7 @@ impl Request {
 
     /// A wait for a lock ends at the deadline too.
     pub fn wait(&self) -> Wait {
-        match (self.lock_wait, self.time_left()) {
+        match (self.options.lock_wait, self.time_left()) {
             (Wait::Yes, Some(left)) => {
                 Wait::AtMost(left.min(settings::lock_timeout().unwrap_or(left)))
             }
@@ -132,11 +131,11 @@ pub fn block_range(call: &Call) -> (Block, Option<Block>) {
 /// NULL stands for the first of `choices`.
 fn choice<T: Copy>(call: &Call, name: &str, choices: &[(&str, T)]) -> T {
     let Some(given) = call.text(name) else { return choices[0].1 };
-    let found = choices.iter().find(|(word, _)| word.eq_ignore_ascii_case(given.trim()));
+    let found = choices.iter().find(|(word, _)| word.eq_ignore_ascii_case(given.trim_ascii()));
     found.map(|(_, value)| *value).unwrap_or_else(|| {
         let words: Vec<_> = choices.iter().map(|(word, _)| *word).collect();
         let hint = format!("Valid values are: {}.", words.join(", "));
-        Error::bad_argument(format!("unknown {name} \"{given}\""), hint).raise()
+        Error::bad_argument(format!("unknown {name} \"{}\"", text::shorten(&given)), hint).raise()
     })
 }
 
@@ -147,7 +146,7 @@ fn size(call: &Call, name: &str, range: RangeInclusive<i32>, zero_is_off: bool) 
         let (least, most) = (range.start(), range.end() / (1024 * 1024));
         let off = if zero_is_off { ", or '0' for none" } else { "" };
         let hint = format!("Give a size from '{least}kB' to '{most}GB', such as '64MB'{off}.");
-        Error::bad_argument(format!("{name} cannot be \"{given}\""), hint).raise()
+        Error::bad_argument(format!("{name} cannot be \"{}\"", text::shorten(&given)), hint).raise()
     };
     Some(kilobytes as u32)
 }

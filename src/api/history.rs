@@ -12,10 +12,8 @@ use crate::pg::error::Error;
 use crate::pg::store::{self, Log, Store};
 use crate::pg::transaction::{self, Transactions};
 use serde_json::{Value, json};
-use std::ffi::CStr;
 use std::time::{Duration, Instant};
 
-const HISTORY: &CStr = c"saved_history";
 const ROWS_PER_HEAP: i64 = 100;
 /// The history of this many dropped heaps stays.
 const DROPPED_HEAPS: usize = 1000;
@@ -77,14 +75,14 @@ impl Journal {
         }
         let append = |store: &Store| {
             let run_id = self.run_id.unwrap_or_else(|| store.next_run_id());
-            let (history, saved) = (store.log(HISTORY), store.log(state::TABLE));
+            let (history, saved) = (&store.history, &store.state);
             rows.iter().for_each(|(heap, row)| history.append(*heap, run_id, row, ROWS_PER_HEAP));
             for (heap, state) in &states {
                 saved.append(*heap, run_id, &state::row(state, store), 1);
             }
             if self.run_id.is_none() && run_id % RUNS_PER_SWEEP == 0 {
-                forget_dropped(&history, DROPPED_HEAPS);
-                forget_dropped(&saved, 0);
+                forget_dropped(history, DROPPED_HEAPS);
+                forget_dropped(saved, 0);
             }
             run_id
         };

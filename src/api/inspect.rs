@@ -100,8 +100,8 @@ fn explain(call: &Call) {
     }
     let targets = heaps::of_table(root, request.process_toast && !request.has_block_range());
     let states = States::of(targets.iter().map(|target| target.oid));
-    let memory = |heap: &Heap| states.memory(heap).cloned();
-    let advisor = Advisor::new(&request.options, sampling, &memory);
+    let past = |heap: &Heap| states.past(heap);
+    let advisor = Advisor::new(&request.options, sampling, &past);
     each_heap(call, targets, |target| {
         rows.push(&advisor.explain(target)?);
         Ok(())
@@ -111,8 +111,8 @@ fn explain(call: &Call) {
 fn advise(call: &Call) {
     let (options, sampling, mut rows) = (Options::default(), sampling(call), call.rows());
     let states = States::all();
-    let memory = |heap: &Heap| states.memory(heap).cloned();
-    for (_, advice) in Advisor::new(&options, sampling, &memory).advise_all() {
+    let past = |heap: &Heap| states.past(heap);
+    for (_, advice) in Advisor::new(&options, sampling, &past).advise_all() {
         rows.push(&advice);
     }
 }

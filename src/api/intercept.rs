@@ -8,6 +8,7 @@ use super::one_heap::{self, Target};
 use super::vacuum::skipped;
 use crate::pg::catalog::{Class, Kind};
 use crate::pg::hook::Job;
+use crate::pg::relation::Wait;
 use crate::pg::statement::{Item, Part, Statement};
 use crate::pg::transaction::{Permit, Transactions};
 use crate::pg::{citus, error, heap};
@@ -23,12 +24,12 @@ pub fn begin(statement: Statement) -> Option<Job> {
     let (mut items, mut journal) = (None, Journal::new(OWN));
     Some(Box::new(std::iter::from_fn(move || {
         OWN.enter(&Permit::request("VACUUM"), || {
-            let list = || OWN.each(|| statement.items(orders.skip_locked()).into_iter());
+            let list = || OWN.each(|| statement.items(orders.skip_locked).into_iter());
             let items = items.get_or_insert_with(list);
             let part = items.find_map(|item| vacuum(item, &orders, &mut journal));
             if part.is_none() {
                 if !orders.skip_database_stats {
-                    OWN.each(heap::update_database_horizon);
+                    OWN.each(|| heap::update_database_horizon(Wait::Yes));
                 }
                 journal.write();
             }
@@ -49,7 +50,7 @@ fn is_for_citus(statement: Statement) -> bool {
 /// Returns what the server still has to do for this relation.
 fn vacuum(item: Item, orders: &Orders, journal: &mut Journal) -> Option<Part> {
     // A wait for the lock must hold back no snapshot: its holder may be waiting for ours.
-    let claim = OWN.each_vacuum(|| item.claim(orders.skip_locked()))?;
+    let claim = OWN.each_vacuum(|| item.claim(orders.skip_locked))?;
     match claim.class.kind {
         Kind::Other(_) | Kind::OtherStorage => return Some(Part::Vacuum(item)),
         _ if claim.class.is_others_temp => return None,
@@ -69,7 +70,10 @@ fn vacuum_heaps(table: &Class, orders: &Orders, journal: &mut Journal) {
     for target in main.into_iter().chain(toast.map(|toast| Target::toast(toast, table.oid))) {
         // With no memory of earlier runs, the engine spares the indexes only when core would.
         match one_heap::vacuum(target, &orders.request, OWN, &mut State::default()) {
-            Ok(report) => journal.add(target, &report),
+            Ok(mut report) => {
+                one_heap::name_holder(target, &mut report, OWN);
+                journal.add(target, &report);
+            }
             Err(refusal) => skipped(refusal),
         }
     }

@@ -4,16 +4,15 @@ use super::arguments::Request;
 use super::history::State;
 use super::verbose;
 use crate::engine::{self, Options, Outcome, Report};
-use crate::pg::buffer::Ring;
+use crate::inspect::blockers::{self, Purpose};
 use crate::pg::catalog::{self, Class};
 use crate::pg::error::{Code, Error};
 use crate::pg::heap::Heap;
 use crate::pg::index::Index;
 use crate::pg::relation::{Lock, Relation, Unavailable, Wait};
-use crate::pg::settings::Server;
-use crate::pg::transaction::Transactions;
+use crate::pg::transaction::{Transactions, attempt};
 use crate::pg::watch::{Stop, Watch};
-use crate::pg::{Oid, analyze, security, store};
+use crate::pg::{Oid, aging, security, store};
 use std::time::{Duration, Instant};
 
 pub use crate::pg::catalog::Target;
@@ -67,15 +66,24 @@ pub fn vacuum_here(
         )
         .raise();
     }
-    if let Err(stop) = await_indexes(&heap, &options) {
-        return untouched(stop.into(), &format!("One of its indexes is locked, and {stop}."));
+    let indexes = match open_indexes(&heap, &options) {
+        Ok(Some(indexes)) => indexes,
+        Ok(None) => return untouched(Outcome::Locked, "One of its indexes is locked."),
+        Err(stop) => {
+            return untouched(stop.into(), &format!("One of its indexes is locked, and {stop}."));
+        }
+    };
+    // The server's `VACUUM` leaves a table's own ages to autovacuum.
+    if transactions != Transactions::Statement {
+        options.own_ages = aging::own_ages(target);
     }
     state.check_against(&heap);
     let window = target.resumes.then(|| state.open_window(&heap, &mut options));
     verbose::starting(&heap, &options);
-    let (memory, started_at) = (state.memory(&heap), Some(store::clock()));
-    let mut report =
-        security::as_owner_of(&heap, transactions, || engine::vacuum(&heap, &options, memory));
+    let (past, started_at) = (state.past(&heap), Some(store::clock()));
+    state.begin();
+    let run = || engine::vacuum(&heap, indexes, &options, &past);
+    let mut report = security::as_owner_of(&heap, transactions, run);
     state.learn(&mut report, window);
     verbose::finished(&heap, &options, &report);
     // In the caller's transaction the lock goes at once: there may be thousands of heaps.
@@ -103,56 +111,60 @@ fn open(target: Target, wait: Wait) -> Result<Option<Heap>, Error> {
     Heap::new(relation).map(Some)
 }
 
-/// `ALTER INDEX` locks an index without its table. The engine would wait for that without end.
-fn await_indexes(heap: &Heap, options: &Options) -> Result<(), Stop> {
-    let watch = Watch::start(options.deadline, options.yield_to_locks, heap, []);
-    if !watch.can_stop() {
-        return Ok(());
+/// `ALTER INDEX` locks an index without its table. `Ok(None)` if that lock is not to be had.
+fn open_indexes(heap: &Heap, options: &Options) -> Result<Option<Vec<Index>>, Stop> {
+    let open = |wait| Index::open_all(heap, Lock::Index, wait);
+    loop {
+        if let Some(indexes) = open(Wait::No) {
+            return Ok(Some(indexes));
+        }
+        let watch = Watch::start(options.deadline, options.yield_to_locks, heap, []);
+        if !watch.can_stop() {
+            return Ok(open(options.lock_wait));
+        }
+        // What is opened in the watch's subtransaction cannot outlive it.
+        if !watch.attempt(|| open(options.lock_wait).is_some())? {
+            return Ok(None);
+        }
     }
-    watch.attempt(|| drop(Index::open_all(heap)))
 }
 
 /// Does the truncation that `vacuum` left. A standby holds the exclusive lock until our
 /// transaction ends, so in the caller's transaction this comes last.
 pub fn truncate(target: Target, options: &Options, report: &mut Report) {
-    if report.truncation.is_some()
-        && let Ok(Some(heap)) = open(target, Wait::No)
-    {
-        truncate_open(&heap, options, report);
+    match open(target, Wait::No) {
+        Ok(Some(heap)) => truncate_open(&heap, options, report),
+        Ok(None) => report.refuse_truncation(),
+        Err(_dropped) => {}
     }
 }
 
 fn truncate_open(heap: &Heap, options: &Options, report: &mut Report) {
     if let Some(truncation) = report.truncation.take() {
         let started = Instant::now();
-        report.pages_truncated = truncation.perform(heap, options);
+        truncation.perform(heap, options, report);
         report.elapsed_ms += started.elapsed().as_millis() as u64;
         verbose::truncated(heap, options, report);
     }
 }
 
-/// Runs `ANALYZE` on one relation, unless the time is up or its lock is not to be had.
-pub fn analyze(oid: Oid, request: &Request, transactions: Transactions) {
-    transactions.each(|| analyze_here(oid, request));
+/// Adds to the reason who was in the way. Call it outside `each`.
+pub fn name_holder(target: Target, report: &mut Report, transactions: Transactions) {
+    let holder = match report.outcome {
+        Outcome::Locked => [target.oid]
+            .into_iter()
+            .chain(target.parent)
+            .find_map(|table| lock_holder(table, Purpose::Vacuum, transactions)),
+        _ if report.is_untruncated => lock_holder(target.oid, Purpose::Truncation, transactions),
+        _ => None,
+    };
+    holder.inspect(|holder| report.remark(holder));
 }
 
-/// The same inside `each`. Returns whether it got to its end.
-pub fn analyze_here(oid: Oid, request: &Request) -> bool {
-    let allowed = Class::find(oid).is_some_and(|class| security::may_vacuum(&class));
-    if !allowed || request.time_left() == Some(Duration::ZERO) {
-        return false;
+/// The caller may lack the right to look, which must not end its work.
+pub fn lock_holder(table: Oid, purpose: Purpose, transactions: Transactions) -> Option<String> {
+    match transactions.each(|| attempt(|| blockers::of_lock(table, purpose))) {
+        Err(error) if error.code == Code::ERRCODE_QUERY_CANCELED => error.raise(),
+        holder => holder.ok().flatten(),
     }
-    let Ok(table) = Relation::open(oid, Lock::Vacuum, request.wait()) else { return false };
-    let (options, server) = (&request.options, Server::now());
-    let ring = Ring::new(options.ring_share_kb(&server, 1));
-    let watch = Watch::start(options.deadline, options.yield_to_locks, &table, []);
-    let (skip_locked, rate) = (request.lock_wait == Wait::No, options.rate(&server));
-    let result = watch.attempt(|| analyze::run(oid, options.verbose, skip_locked, rate, &ring));
-    if let Err(stop) = result {
-        let message = format!("vacuum_ext did not finish analyzing {}", table.name());
-        Error::new(Code::ERRCODE_WARNING, message, "Run ANALYZE on it later.")
-            .detail(format!("It stopped because {stop}."))
-            .notice();
-    }
-    result.is_ok()
 }

@@ -1,5 +1,6 @@
 //! `vacuum` and `run`: one table, with its partitions and TOAST tables.
 
+use super::analysis;
 use super::arguments::Request;
 use super::history::{Journal, States};
 use super::one_heap::{self, Target};
@@ -8,6 +9,7 @@ use crate::pg::Oid;
 use crate::pg::call::Call;
 use crate::pg::catalog::{Class, Kind};
 use crate::pg::error::{Code, Error};
+use crate::pg::relation::Wait;
 use crate::pg::settings::Server;
 use crate::pg::transaction::{self, Permit, Transactions};
 use crate::pg::{citus, heap, security};
@@ -31,7 +33,7 @@ fn run(call: &Call) {
     // A procedure returns no rows, so say what a report would have shown.
     let mut undone = reports.iter().filter(|report| report.outcome != Outcome::Done);
     if let Some(first) = undone.next() {
-        let name = Class::find(first.relation.into()).map_or("a table".into(), |class| class.name);
+        let name = name_of(first.relation.into());
         let others =
             Some(undone.count()).filter(|&n| n > 0).map(|n| format!(", nor {n} more heaps"));
         Error::new(
@@ -47,6 +49,16 @@ fn run(call: &Call) {
         .detail(&first.reason)
         .notice();
     }
+    if let Some(first) = reports.iter().find(|report| report.is_untruncated) {
+        let message = format!("vacuum_ext.run did not truncate {}", name_of(first.relation.into()));
+        let hint = "Run it again when the table is idle. vacuum_ext.maintain does so by itself.";
+        Error::new(Code::ERRCODE_WARNING, message, hint).detail(&first.reason).notice();
+    }
+}
+
+pub fn name_of(relation: Oid) -> String {
+    let class = transaction::in_scratch_memory(|| Class::find(relation));
+    class.map_or("a table".into(), |class| class.name)
 }
 
 pub fn permit_to_commit(call: &Call, procedure: &str) -> Permit {
@@ -75,7 +87,8 @@ pub fn vacuum_table(
             vacuum_members(&members, request, transactions, &mut journal, |target, refusal| {
                 if target.oid == root { refusal.raise() } else { skipped(refusal) }
             });
-        finish(journal, transactions);
+        transactions.each(|| heap::update_database_horizon(Wait::Yes));
+        journal.write();
         done
     })
 }
@@ -99,7 +112,11 @@ pub fn vacuum_members(
         while let Some(target) = next.take() {
             let mut state = states.take(target.oid);
             match one_heap::vacuum(target, request, transactions, &mut state) {
-                Ok(report) => {
+                Ok(mut report) => {
+                    one_heap::name_holder(target, &mut report, transactions);
+                    if target.oid == table.oid {
+                        mention_children(table, &mut report);
+                    }
                     next = transaction::in_scratch_memory(|| toast_after(&report, request));
                     journal.keep(target.oid, state);
                     match report.truncation {
@@ -114,19 +131,27 @@ pub fn vacuum_members(
     }
     let gave_way = done.iter().any(|report| report.outcome == Outcome::Yielded);
     for member in members.iter().filter(|_| request.and_analyze && !gave_way) {
-        one_heap::analyze(member.oid, request, transactions);
+        analysis::analyze(member, request, transactions);
     }
     for (at, target) in to_truncate {
         transactions.each(|| one_heap::truncate(target, &request.options, &mut done[at]));
+        one_heap::name_holder(target, &mut done[at], transactions);
         journal.add(target, &done[at]);
     }
     done
 }
 
-/// What comes once in a call, after all its tables.
-pub fn finish(mut journal: Journal, transactions: Transactions) {
-    transactions.each(heap::update_database_horizon);
-    journal.write();
+/// A table's rows may all be in its inheritance children, as a TimescaleDB hypertable's are.
+fn mention_children(table: &Class, report: &mut Report) {
+    if let count @ 1.. = transaction::in_scratch_memory(|| table.descendants().len()) {
+        report.remark(&format!("its {count} inheritance children were left out"));
+        Error::new(
+            Code::ERRCODE_WARNING,
+            format!("vacuum_ext left out the {count} inheritance children of {}", table.name),
+            "vacuum_ext.maintain does them too, if its argument tables names their parent.",
+        )
+        .notice();
+    }
 }
 
 /// A table that has been dropped meanwhile needs no word.

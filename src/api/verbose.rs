@@ -59,4 +59,7 @@ pub fn truncated(heap: &Heap, options: &Options, report: &Report) {
     if options.verbose && report.pages_truncated > 0 {
         info(format!("vacuum_ext: truncated {} by {} pages", heap.name(), report.pages_truncated));
     }
+    if options.verbose && report.is_untruncated {
+        info(format!("vacuum_ext: {} is in use, so it is not truncated", heap.name()));
+    }
 }

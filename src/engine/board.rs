@@ -162,6 +162,8 @@ pub enum Task {
 pub struct IndexResult {
     pub stats: Option<Stats>,
     pub bulk_deletes: u32,
+    /// The most dead entries that lay side by side.
+    pub longest_run: u32,
     pub elapsed_ms: f64,
 }
 
@@ -173,6 +175,7 @@ pub struct LeafCounts {
     pub removed: u64,
     pub deleted_pages: u32,
     pub free_pages: u32,
+    pub longest_run: u32,
 }
 
 /// A B-tree that is scanned by ranges.
@@ -193,6 +196,12 @@ pub struct IndexSlot {
     pub task: SharedCell<Task>,
     pub result: SharedCell<IndexResult>,
     pub split: Option<Split>,
+}
+
+impl IndexSlot {
+    pub fn note_run(&self, entries: u32) {
+        self.result.update(|result| result.longest_run = result.longest_run.max(entries));
+    }
 }
 
 #[derive(Clone, Copy)]

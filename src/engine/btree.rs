@@ -10,6 +10,7 @@ use crate::model::Block;
 use crate::model::btree_page::{BtreePage, Deletions, Kind};
 use crate::model::dead_set::DeadSet;
 use crate::model::map::bits;
+use crate::model::past::Spread;
 use crate::pg::btree::{Btree, Scratch};
 use crate::pg::buffer::{Cleanup, Locked, Pinned};
 use crate::pg::error::{Error, Place};
@@ -60,6 +61,7 @@ pub fn own(
     let length = sweep.catch_up(end);
     sweep.post(tally);
     let (counts, earlier) = (split.counts.get(), pass.stats.unwrap_or_default());
+    slot.note_run(counts.longest_run);
     let mut stats = Stats {
         num_pages: length,
         num_index_tuples: counts.live as f64,
@@ -180,6 +182,7 @@ impl<'a> Sweep<'a> {
             all.removed += mine.removed;
             all.deleted_pages += mine.deleted_pages;
             all.free_pages += mine.free_pages;
+            all.longest_run = all.longest_run.max(mine.longest_run);
         });
     }
 
@@ -268,6 +271,9 @@ impl<'a> Sweep<'a> {
         self.found.find(view, self.dead).unwrap_or_else(|why| page.malformed(self.tree.index, why));
         self.counts.live += u64::from(self.found.live_tids);
         self.counts.removed += u64::from(self.found.dead_tids);
+        if self.found.dead_tids >= Spread::RUN && self.counts.longest_run < Spread::RUN {
+            self.counts.longest_run = self.found.longest_run();
+        }
         if self.found.dead_tids > 0 {
             self.tree.delete(page, &self.found, &mut self.scratch);
         } else if is_stamped {

@@ -5,23 +5,20 @@ pub use super::ledger::Census;
 use super::ledger::Ledger;
 use super::plan::Plan;
 use super::scan::Scanned;
-use crate::model::strategy::{self, Decision, Facts, IndexMemory, Memory};
+use crate::model::past::{IndexNow, Memory, Spread};
+use crate::model::strategy::{self, Decision, Facts};
+use crate::pg::index::Index;
 
-pub(super) fn lead(leader: &mut Leader, memory: Option<&Memory>, scanned: Scanned) -> Decision {
+pub(super) fn lead(leader: &mut Leader, scanned: Scanned) -> Decision {
     let failsafe = leader.check_failsafe();
     let partial = scanned != Scanned::Everything || leader.ledger.index_rounds > 0;
-    let decision = decide(leader.plan, &leader.ledger.census, memory, (failsafe, partial));
+    let decision = decide(leader.plan, &leader.ledger.census, (failsafe, partial));
     leader.ledger.decision.insert(decision).clone()
 }
 
 /// The decision for a scan that found `census`, or is expected to.
-pub fn decide(
-    plan: &Plan,
-    census: &Census,
-    memory: Option<&Memory>,
-    (failsafe, partial): (bool, bool),
-) -> Decision {
-    let indexes: Vec<IndexMemory> = plan.indexes.iter().map(|(_, size)| *size).collect();
+pub fn decide(plan: &Plan, census: &Census, (failsafe, partial): (bool, bool)) -> Decision {
+    let indexes: Vec<IndexNow> = plan.indexes.iter().map(|(_, size)| *size).collect();
     strategy::choose(&Facts {
         requested: plan.options.strategy,
         index_cleanup: plan.index_cleanup,
@@ -39,8 +36,10 @@ pub fn decide(
         },
         live_rows: live_rows(plan, census) as u64,
         deletes: plan.heap.deletes(),
+        reads: Index::reads(plan.indexes.iter().map(|(index, _)| index)),
         indexes: &indexes,
-        memory,
+        memory: plan.past.memory.as_ref(),
+        has_waited_enough: plan.past.has_waited_enough(),
     })
 }
 
@@ -50,16 +49,24 @@ pub(super) fn live_rows(plan: &Plan, census: &Census) -> f64 {
 }
 
 /// What a run that has seen the whole table leaves for the next.
-pub(super) fn remember(plan: &Plan, ledger: &Ledger, before: Option<&Memory>) -> Memory {
-    let is_clean = ledger.stubs_left() == 0;
-    let (live_rows, deletes) = match before {
-        Some(before) if !is_clean => (before.live_rows, before.deletes),
-        _ => (live_rows(plan, &ledger.census) as u64, plan.heap.deletes()),
+pub(super) fn remember(plan: &Plan, ledger: &Ledger, live_rows: u64) -> Memory {
+    let (stubs_left, before) = (ledger.stubs_left(), plan.past.memory.as_ref());
+    let (live_rows, deletes, reads) = match before {
+        Some(before) if stubs_left > 0 => (before.live_rows, before.deletes, before.reads),
+        _ => {
+            let reads = Index::reads(plan.indexes.iter().map(|(index, _)| index));
+            (live_rows, plan.heap.deletes(), reads.unwrap_or_default())
+        }
     };
-    let (stubs_left, nothing) = (ledger.stubs_left(), Memory::default());
-    let mut next = Memory { stubs_left, live_rows, deletes, ..Memory::default() };
+    let mut next = Memory { stubs_left, live_rows, deletes, reads, ..Memory::default() };
+    let nothing = Memory::default();
     for ((_, now), result) in plan.indexes.iter().zip(&ledger.indexes) {
-        before.unwrap_or(&nothing).carry(*now, is_clean || result.bulk_deletes > 0, &mut next);
+        let stats = result.stats.filter(|_| result.bulk_deletes > 0);
+        let spread = stats.and_then(|stats| {
+            Spread::of(ledger.census.stubs, result.longest_run, stats.pages_newly_deleted)
+        });
+        let is_clean = stubs_left == 0 || result.bulk_deletes > 0;
+        before.unwrap_or(&nothing).carry(*now, is_clean, spread, &mut next);
     }
     next
 }

@@ -10,6 +10,7 @@ use crate::model::strategy::{Decision, Strategy};
 use crate::pg::error::{Error, Place};
 use crate::pg::index::{Index, Pass, Stats};
 use crate::pg::inject;
+use crate::pg::parallel_safety::{self, Safety};
 use crate::pg::usage::Usage;
 use crate::pg::watch::Stop;
 use std::sync::atomic::Ordering::Relaxed;
@@ -25,7 +26,8 @@ pub fn lead_deletion(leader: &mut Leader, decision: &Decision) -> Result<bool, S
     }
     let skipped = usize::from(inject::is_on("bug_skip_index"));
     lead(leader, Step::Indexes, |at, index| {
-        (decision.indexes[at] && at >= skipped).then(|| index.worker_may_delete())
+        (decision.indexes[at] && at >= skipped)
+            .then(|| index.worker_may_delete() && is_portable(index))
     })?;
     leader.ledger.index_rounds += 1;
     inject::point("indexes_done", leader.ledger.index_rounds);
@@ -39,7 +41,7 @@ pub fn lead_cleanup(leader: &mut Leader) -> Result<(), Stop> {
     if !wanted || leader.plan.indexes.is_empty() || leader.check_failsafe() {
         return Ok(());
     }
-    let is_safe = |index: &&Index| index.may_clean_up_in_parallel_mode();
+    let is_safe = |index: &&Index| parallel_safety::has_safe_expressions(index);
     if leader.is_in_parallel_mode() && !leader.me.indexes.iter().all(is_safe) {
         leader.ledger.cleanup_postponed = true;
         return Ok(());
@@ -49,9 +51,15 @@ pub fn lead_cleanup(leader: &mut Leader) -> Result<(), Stop> {
         choose::live_rows(plan, census).max(0.0) + (census.recently_dead + census.missed) as f64;
     let step = Step::Cleanup { heap_rows, is_estimate: census.pages < plan.pages };
     let results = leader.ledger.indexes.clone();
-    lead(leader, step, |at, index| Some(index.worker_may_clean_up(results[at].bulk_deletes > 0)))?;
+    lead(leader, step, |at, index| {
+        Some(index.worker_may_clean_up(results[at].bulk_deletes > 0) && is_portable(index))
+    })?;
     leader.ledger.cleaned_up = !leader.check_failsafe();
     Ok(())
+}
+
+fn is_portable(index: &Index) -> bool {
+    parallel_safety::of_support_functions(index) == Safety::Anywhere
 }
 
 /// `assign` says whether a worker may take an index, or `None` to skip it.
@@ -87,10 +95,11 @@ pub fn delete(me: &Participant, dead: DeadSet, tally: &mut Tally) {
     take_each(me, true, |at, pass| {
         inject::point("index", at as u32);
         let (slot, index) = (&me.shared.indexes[at], me.indexes[at]);
-        match &slot.split {
+        let stats = match &slot.split {
             Some(split) => Some(btree::own(me, (index, slot, split), dead, pass, tally)),
             None => delete_whole(me, (index, slot), dead, pass, tally),
-        }
+        };
+        stats.inspect(|stats| index.note_deleted_pages(stats))
     });
     btree::help(me, dead, tally);
 }
@@ -103,7 +112,7 @@ fn delete_whole(
     tally: &mut Tally,
 ) -> Option<Stats> {
     let (gauge, before) = (&me.shared.board.gauges.index_pages, Usage::now());
-    let (mut entries, mut shown) = (0u32, 0);
+    let (mut entries, mut shown, mut run, mut longest_run) = (0u32, 0, 0u32, 0);
     let stats = me.metered(|| {
         index.bulk_delete(pass, |block, offset| {
             entries = entries.wrapping_add(1);
@@ -115,9 +124,13 @@ fn delete_whole(
                 gauge.fetch_add(pages - std::mem::replace(&mut shown, pages), Relaxed);
                 me.poll();
             }
-            dead.contains(block, offset)
+            let is_dead = dead.contains(block, offset);
+            run = run.saturating_add(1) * u32::from(is_dead);
+            longest_run = longest_run.max(run);
+            is_dead
         })
     });
+    slot.note_run(longest_run);
     gauge.fetch_add(u64::from(slot.pages) - shown, Relaxed);
     tally.effort.pages += u64::from(slot.pages);
     stats
@@ -146,13 +159,17 @@ fn take_each(me: &Participant, deletes: bool, mut work: impl FnMut(usize, Pass) 
             continue;
         }
         let _place = Place(|| format!("While vacuuming index {}.", me.indexes[at].name()));
-        let (started, mut result) = (Instant::now(), slot.result.get());
+        me.show_index(Some(at));
+        let (started, stats) = (Instant::now(), slot.result.get().stats);
         let work_mem_kb = me.shared.job.index_memory_kb;
-        result.stats =
-            work(at, Pass { heap: me.heap, ring: &me.ring, work_mem_kb, stats: result.stats });
-        result.bulk_deletes += u32::from(deletes);
-        result.elapsed_ms += started.elapsed().as_secs_f64() * 1e3;
-        slot.result.set(result);
+        let stats = work(at, Pass { heap: me.heap, ring: &me.ring, work_mem_kb, stats });
+        let elapsed_ms = started.elapsed().as_secs_f64() * 1e3;
+        slot.result.update(|result| {
+            result.stats = stats;
+            result.bulk_deletes += u32::from(deletes);
+            result.elapsed_ms += elapsed_ms;
+        });
         slot.task.set(Task::Done);
+        me.show_index(None);
     }
 }

@@ -11,6 +11,7 @@ use crate::model::Block;
 use crate::pg::error::{Code, Error};
 use crate::pg::parallel::Team;
 use crate::pg::progress::Progress;
+use crate::pg::relation::Lock;
 use crate::pg::watch::{Stop, Watch};
 use crate::pg::{inject, transaction};
 use std::sync::atomic::Ordering::SeqCst;
@@ -33,7 +34,8 @@ pub fn lead(
     steps: impl FnOnce(&mut Leader) -> Result<(), Stop>,
 ) -> (Ledger, Progress) {
     let progress = Progress::start(plan.heap);
-    let (options, indexes) = (&plan.options, plan.indexes.iter().map(|(index, _)| &**index));
+    let indexes = plan.indexes.iter().map(|(index, _)| (index.oid(), Lock::Index));
+    let options = &plan.options;
     let watch = Watch::start(options.deadline, options.yield_to_locks, plan.heap, indexes);
     let mut ledger = Ledger {
         indexes: vec![Default::default(); plan.indexes.len()],

@@ -18,25 +18,27 @@ mod report;
 mod scan;
 mod settle;
 mod truncate;
+mod unread;
 mod worker;
 
 pub use options::{Hints, Options};
 pub use report::{Outcome, Report};
-pub use truncate::Truncation;
+pub use truncate::{Truncation, empty_tail};
 
-use crate::model::strategy::Memory;
+use crate::model::past::Past;
 use crate::pg::heap::Heap;
+use crate::pg::index::Index;
 use plan::Plan;
 use scan::Scanned;
 
-/// The caller holds the vacuum's lock, has a snapshot, and acts as the table's owner.
+/// The caller holds the vacuum's lock, has opened every ready index, has a snapshot, and acts as the table's owner.
 /// Truncation is left to it, as `Report::truncation`.
-pub fn vacuum(heap: &Heap, options: &Options, memory: Option<&Memory>) -> Report {
-    let plan = Plan::new(heap, options);
+pub fn vacuum(heap: &Heap, indexes: Vec<Index>, options: &Options, past: &Past) -> Report {
+    let plan = Plan::new(heap, indexes, options, past);
     let (ledger, progress) = leader::lead(&plan, |leader| {
         loop {
             let scanned = scan::lead(leader);
-            let decision = choose::lead(leader, memory, scanned);
+            let decision = choose::lead(leader, scanned);
             if indexes::lead_deletion(leader, &decision)? {
                 reap::lead(leader)?;
             }
@@ -46,5 +48,5 @@ pub fn vacuum(heap: &Heap, options: &Options, memory: Option<&Memory>) -> Report
             }
         }
     });
-    finish::finish(&plan, ledger, &progress, memory)
+    finish::finish(&plan, ledger, &progress)
 }

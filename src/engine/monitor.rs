@@ -1,10 +1,11 @@
 //! The leader's look at the clock between pages: it shows progress, and calls a halt in time.
 
-use super::board::{Shared, Step, Task};
+use super::board::{IndexSlot, Shared, Step, Task};
 use super::ledger::STEP_NAMES;
 use super::plan::Plan;
 use crate::model::budget::{Backlog, Pace};
 use crate::pg::error;
+use crate::pg::index::Index;
 use crate::pg::progress::{Amounts, Phase, Progress};
 use crate::pg::usage::Usage;
 use crate::pg::watch::{self, Watch};
@@ -23,6 +24,8 @@ pub struct Monitor<'a> {
     progress: &'a Progress,
     watch: &'a Watch,
     step: Cell<Step>,
+    /// The index that the leader itself is at.
+    own_index: Cell<Option<usize>>,
     amounts: Cell<Amounts>,
     /// Index and Reap pages of the rounds that have ended.
     earlier_pages: Cell<u64>,
@@ -45,6 +48,7 @@ impl<'a> Monitor<'a> {
             progress,
             watch,
             step: Cell::default(),
+            own_index: Cell::default(),
             amounts: Cell::new(Amounts { pages, dead_set_limit, ..Amounts::default() }),
             earlier_pages: Cell::default(),
             next_tick: Cell::new(plan.started),
@@ -65,6 +69,11 @@ impl<'a> Monitor<'a> {
         self.shared.board.halt.store(false, Relaxed);
         self.next_tick.set(self.plan.started);
         self.tick(true);
+    }
+
+    pub fn show_index(&self, at: Option<usize>) {
+        self.own_index.set(at);
+        self.look(Instant::now(), true);
     }
 
     pub fn end_round(&self) {
@@ -106,13 +115,35 @@ impl<'a> Monitor<'a> {
             self.next_message.set(now + (now - self.plan.started).min(LONGEST_SILENCE));
             let left =
                 amounts.remaining_ms.map(|ms| format!(", about {} s left", ms.div_ceil(1000)));
+            let index = self.index().map(|index| format!(" ({})", index.name()));
             error::info(format!(
-                "vacuum_ext: {}: {}, {}% done{}",
+                "vacuum_ext: {}: {}{}, {}% done{}",
                 self.plan.heap.name(),
                 STEP_NAMES[self.step.get().number()],
+                index.unwrap_or_default(),
                 amounts.permille / 10,
                 left.unwrap_or_default()
             ));
+        }
+    }
+
+    /// The leader's own index or else the largest that a worker has.
+    fn index(&self) -> Option<&Index> {
+        let is_taken = |slot: &IndexSlot| matches!(slot.task.get(), Task::Opening | Task::Taken);
+        let at = self.own_index.get().or_else(|| self.shared.indexes.iter().position(is_taken))?;
+        Some(&self.plan.indexes[at].0)
+    }
+
+    /// Only a B-tree's bulk delete takes a time that follows from its pages. HNSW rebuilds parts of
+    /// its graph, GIN moves its pending list, and a cleanup of BRIN may read the whole heap.
+    fn can_foresee(&self, backlog: Backlog) -> bool {
+        let in_indexes = self.step.get() == Step::Indexes;
+        let mut pending = (self.plan.indexes.iter().zip(self.shared.indexes))
+            .filter(|(_, slot)| !in_indexes || !matches!(slot.task.get(), Task::Skip | Task::Done));
+        match self.step.get() {
+            Step::Cleanup { .. } => false,
+            Step::Reap => true,
+            _ => backlog.stubs == 0 || pending.all(|((index, _), _)| index.is_btree()),
         }
     }
 
@@ -175,10 +206,12 @@ impl<'a> Monitor<'a> {
             pages_vacuumed: before.pages_vacuumed.max(reaped_share.unwrap_or(0)),
             indexes: tasks().filter(|&task| task != Task::Skip).count() as u64,
             indexes_done: tasks().filter(|&task| task == Task::Done).count() as u64,
+            index: self.index().map_or(0, |index| index.oid().to_u32()),
             dead_items: backlog.stubs,
             workers: self.shared.board.started.load(Relaxed).into(),
             permille: before.permille.max(done * 1000 / (done + left).max(1)),
-            remaining_ms: elapsed_ms.saturating_mul(left).checked_div(done),
+            remaining_ms: (elapsed_ms.saturating_mul(left).checked_div(done))
+                .filter(|_| self.can_foresee(backlog)),
             ..before
         }
     }

@@ -1,9 +1,11 @@
 //! What the caller asks of a run. `None` means what `VACUUM` would use.
 
 use crate::model::Block;
+use crate::model::aging::OwnAges;
 use crate::model::strategy::{IndexCleanup, Strategy};
 use crate::model::throttle::{Mode, Rate};
 use crate::model::xid::Horizon;
+use crate::pg::relation::Wait;
 use crate::pg::settings::Server;
 use std::time::Instant;
 
@@ -39,12 +41,17 @@ pub struct Options {
     pub cost_limit: Option<u32>,
     pub cost_mode: Mode,
     pub hints: Hints,
+    /// For any lock: the table's, an index's, or that of a catalog row.
+    pub lock_wait: Wait,
+    pub own_ages: OwnAges,
     /// Whether the transaction is the run's alone.
     pub owns_transaction: bool,
     /// Read the all-visible pages that are not frozen too, so that the run yields `evidence`.
     pub scan_unfrozen: bool,
     /// Earlier runs have done every block before `first_block`.
     pub resumes: bool,
+    /// No `ANALYZE` follows, so take a sample of the pages that are skipped for `reltuples`.
+    pub recounts: bool,
     /// What earlier runs have proved about every block before `first_block`.
     pub evidence: Option<Horizon>,
 }

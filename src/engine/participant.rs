@@ -89,6 +89,12 @@ impl<'a> Participant<'a> {
         self.monitor.inspect(|monitor| monitor.tick(false));
     }
 
+    /// Before and after a call into an access method, from which the leader may not be heard again
+    /// for a long time.
+    pub fn show_index(&self, at: Option<usize>) {
+        self.monitor.inspect(|monitor| monitor.show_index(at));
+    }
+
     fn follow(&self) {
         if self.shared.board.failsafe.load(Relaxed) {
             self.throttle.lift();

@@ -1,13 +1,17 @@
 //! Plan: the cutoffs, the blocks to read, and the number of workers. It changes nothing.
 
 use super::Options;
+use super::unread::Unread;
 use crate::model::Block;
+use crate::model::past::{IndexNow, Past};
 use crate::model::plan::{self, Planner, Skipping};
-use crate::model::strategy::{IndexCleanup, IndexMemory};
+use crate::model::strategy::IndexCleanup;
 use crate::model::xid::Cutoffs;
 use crate::pg::error::{Code, Error};
 use crate::pg::heap::Heap;
 use crate::pg::index::Index;
+use crate::pg::parallel_safety::{self, Safety};
+use crate::pg::relation::{Lock, Wait};
 use crate::pg::settings::Server;
 use crate::pg::{aging, inject, map};
 use std::ops::Range;
@@ -22,10 +26,11 @@ const TYPICAL_PAGE_COST: f64 = 22.0;
 pub struct Plan<'h> {
     pub heap: &'h Heap,
     pub options: Options,
+    pub past: &'h Past,
     pub server: Server,
     pub started: Instant,
     /// Largest first, each with its size now.
-    pub indexes: Vec<(Index, IndexMemory)>,
+    pub indexes: Vec<(Index, IndexNow)>,
     pub index_cleanup: IndexCleanup,
     pub cutoffs: Cutoffs,
     pub aggressive: bool,
@@ -33,12 +38,20 @@ pub struct Plan<'h> {
     pub pages: Block,
     pub blocks: Range<Block>,
     pub reads: plan::Plan,
+    /// Only if `pg_class` cannot be trusted for the pages that the run does not read.
+    pub(super) unread: Option<Unread>,
 }
 
 impl<'h> Plan<'h> {
-    pub(super) fn new(heap: &'h Heap, options: &Options) -> Self {
-        let plan =
-            Self::with(heap, options, Index::open_all(heap), || heap.cutoffs(options.freeze));
+    pub(super) fn new(
+        heap: &'h Heap,
+        indexes: Vec<Index>,
+        options: &Options,
+        past: &'h Past,
+    ) -> Self {
+        let cutoffs = || heap.cutoffs(options.freeze, options.own_ages);
+        let mut plan = Self::with(heap, (options, past), indexes, cutoffs);
+        plan.unread = Unread::draw(&plan);
         let relations = plan.indexes.iter().map(|(index, _)| &**index).chain([&**heap]);
         if let Some(new) = relations.into_iter().find(|relation| relation.is_uncommitted()) {
             let message = format!("{} was created or rewritten in this transaction", new.name());
@@ -48,20 +61,23 @@ impl<'h> Plan<'h> {
     }
 
     /// The plan that a run would make, on a standby too. `None` if an index is locked.
-    pub fn preview(heap: &'h Heap, options: &Options) -> Option<Self> {
-        let cutoffs = || aging::clock(Some(heap)).cutoffs(heap.frozen_horizon(), options.freeze);
-        Some(Self::with(heap, options, Index::peek_at_all(heap)?, cutoffs))
+    pub fn preview(heap: &'h Heap, options: &Options, past: &'h Past) -> Option<Self> {
+        let clock = || aging::clock(Some(heap), options.own_ages);
+        let cutoffs = || clock().cutoffs(heap.frozen_horizon(), options.freeze);
+        let indexes = Index::open_all(heap, Lock::Inspect, Wait::No)?;
+        Some(Self::with(heap, (options, past), indexes, cutoffs))
     }
 
     fn with(
         heap: &'h Heap,
-        options: &Options,
+        (options, past): (&Options, &'h Past),
         indexes: Vec<Index>,
         cutoffs: impl FnOnce() -> (Cutoffs, bool),
     ) -> Self {
         let started = Instant::now();
         let sized = |index: Index| {
-            let now = IndexMemory { filenode: index.filenode(), pages: index.pages() };
+            let is_plain_btree = index.is_btree() && !index.is_partial();
+            let now = IndexNow { filenode: index.filenode(), pages: index.pages(), is_plain_btree };
             (index, now)
         };
         let mut indexes: Vec<_> = indexes.into_iter().map(sized).collect();
@@ -85,6 +101,7 @@ impl<'h> Plan<'h> {
         Self {
             heap,
             options: *options,
+            past,
             server: Server::now(),
             started,
             indexes,
@@ -94,11 +111,18 @@ impl<'h> Plan<'h> {
             pages,
             blocks,
             reads: planner.finish(),
+            unread: None,
         }
     }
 
     pub fn covers_table(&self) -> bool {
         self.blocks == (0..self.pages)
+    }
+
+    /// An index whose functions must not run in parallel mode.
+    pub fn serial_index(&self) -> Option<&Index> {
+        let mut indexes = self.indexes.iter().map(|(index, _)| index);
+        indexes.find(|index| parallel_safety::of_support_functions(index) == Safety::WithoutWorkers)
     }
 
     pub fn index_pages(&self) -> u64 {
@@ -119,7 +143,8 @@ impl<'h> Plan<'h> {
         // A temporary table's pages are in this process's own buffers.
         let slots = if self.heap.is_temp() { 0 } else { server.worker_slots };
         let most = self.options.most_workers.map_or(slots, |most| most.min(slots));
-        self.options.workers.or_else(from_work).unwrap_or(0).min(most)
+        let workers = self.options.workers.or_else(from_work).unwrap_or(0).min(most);
+        if workers > 0 && self.serial_index().is_some() { 0 } else { workers }
     }
 
     /// For the largest step that the run may come to.

@@ -4,7 +4,8 @@ use super::Truncation;
 use super::ledger::{Effort, Ledger, STEP_NAMES};
 use super::plan::Plan;
 use crate::model::Block;
-use crate::model::strategy::{Memory, Strategy};
+use crate::model::past::Memory;
+use crate::model::strategy::Strategy;
 use crate::model::xid::Horizon;
 use crate::pg::Oid;
 use crate::pg::usage::Usage;
@@ -69,6 +70,15 @@ pub struct Report {
     /// Left to the caller, which knows when the exclusive lock does the least harm.
     #[serde(skip)]
     pub truncation: Option<Truncation>,
+    /// An empty tail is still there, because somebody was using the table.
+    #[serde(skip)]
+    pub is_untruncated: bool,
+    /// It scanned the table's last page, and it or earlier windows all before that.
+    #[serde(skip)]
+    pub ends_pass: bool,
+    /// See `Past`.
+    #[serde(skip)]
+    pub index_pages_to_recycle: u32,
     /// For the next run's strategy, if this one saw the whole table.
     #[serde(skip)]
     pub memory: Option<Memory>,
@@ -163,6 +173,11 @@ impl Report {
         report
     }
 
+    pub fn refuse_truncation(&mut self) {
+        self.is_untruncated = true;
+        self.remark("its empty tail is not truncated, because the table is in use");
+    }
+
     /// Adds a clause to the reason, which stays one sentence.
     pub fn remark(&mut self, clause: &str) {
         self.reason = format!("{}; {clause}.", self.reason.trim_end_matches('.'));
@@ -199,7 +214,11 @@ fn remarks(plan: &Plan, ledger: &Ledger, details: &Details) -> impl Iterator<Ite
     let slowest = slowest.map(|index| {
         format!("index {} took {:.0}% of the time", index.name, index.elapsed_ms / run_ms * 100.0)
     });
-    [stop, pin, failsafe, held, slowest].into_iter().flatten()
+    let asked_for_workers = plan.options.workers.is_some_and(|workers| workers > 0);
+    let serial = asked_for_workers.then(|| plan.serial_index()).flatten().map(|index| {
+        format!("it had no workers, since index {} calls a parallel unsafe function", index.name())
+    });
+    [stop, pin, failsafe, held, serial, slowest].into_iter().flatten()
 }
 
 impl Details {

@@ -1,7 +1,7 @@
 //! Gives the empty pages at the end of a table back to the file system.
 
-use super::Options;
 use super::plan::Plan;
+use super::{Options, Report};
 use crate::model::Block;
 use crate::pg::buffer::{Pinned, Ring};
 use crate::pg::heap::{Exclusive, Heap, Size, Statistics};
@@ -9,7 +9,7 @@ use crate::pg::progress::{Phase, Progress};
 use crate::pg::settings::Server;
 use crate::pg::throttle::{Awaiting, nap};
 use crate::pg::watch::Watch;
-use crate::pg::{Reader, check_for_interrupts, error, inject, map};
+use crate::pg::{Reader, check_for_interrupts, inject, map};
 use std::time::{Duration, Instant};
 
 /// As in core: the exclusive lock is worth it for this many pages, or this part of the table.
@@ -35,22 +35,19 @@ pub struct Truncation {
 impl Truncation {
     pub(super) fn consider(plan: &Plan, keep: Block) -> Option<Self> {
         let (heap, pages) = (plan.heap, plan.pages);
-        let worthwhile = WORTHWHILE_PAGES.min(pages / WORTHWHILE_FRACTION).max(1);
         // The scan may have skipped the last page. Without a look at it, every run over a frozen
         // table would take the exclusive lock.
-        let is_empty =
-            |block| !Pinned::read(heap, block, &Ring::new(0)).share().page().is_occupied();
         (heap.may_truncate(plan.options.truncate)
-            && pages - keep >= worthwhile
-            && is_empty(pages - 1))
+            && pages - keep >= worthwhile(pages)
+            && is_empty(heap, pages - 1, &Ring::new(0)))
         .then(|| Self { filenode: heap.filenode(), pages, keep })
     }
 
-    /// Returns the number of pages removed. The caller holds the vacuum's lock.
-    pub fn perform(self, heap: &Heap, options: &Options) -> Block {
+    /// The caller holds the vacuum's lock.
+    pub fn perform(self, heap: &Heap, options: &Options, report: &mut Report) {
         // An index expression may have left a cursor open, whose pin would make this a PANIC.
         if heap.filenode() != self.filenode || heap.is_in_use() {
-            return 0;
+            return;
         }
         let progress = Progress::start(heap);
         progress.phase(Phase::Truncate);
@@ -58,27 +55,34 @@ impl Truncation {
         let ring = Ring::new(options.ring_share_kb(&Server::now(), 1));
         let mut pages = self.pages;
         inject::point("truncate", 0);
-        while let Some(lock) = lock(heap, &watch, options.verbose) {
+        loop {
+            let Some(lock) = lock(heap, &watch) else {
+                match watch.stop() {
+                    Some(stop) => report.remark(&format!("its empty tail stays, because {stop}")),
+                    None => report.refuse_truncation(),
+                }
+                break;
+            };
             // A table that has grown has rows at its end.
             if heap.pages() != pages {
                 break;
             }
             let (end, gave_way) = self.occupied_end(heap, pages, (&lock, &watch), &ring);
-            if end == pages {
-                break;
+            if end < pages {
+                lock.truncate(end);
+                pages = end;
             }
-            lock.truncate(end);
-            pages = end;
             if !gave_way {
                 break;
             }
         }
         if pages < self.pages {
+            // Finish has just counted the rows, and none was on the pages that have gone.
             let size = Size { pages, ..heap.recorded_size() };
             Statistics { size, map: map::count(heap, 0..pages), has_index: None, horizon: None }
-                .write(heap);
+                .write(heap, options.lock_wait);
         }
-        self.pages - pages
+        report.pages_truncated = self.pages - pages;
     }
 
     /// Walks back from `end`. Also says whether it stopped early to let somebody in.
@@ -111,16 +115,29 @@ impl Truncation {
     }
 }
 
-fn lock<'h>(heap: &'h Heap, watch: &Watch, verbose: bool) -> Option<Exclusive<'h>> {
+fn worthwhile(pages: Block) -> Block {
+    WORTHWHILE_PAGES.min(pages / WORTHWHILE_FRACTION).max(1)
+}
+
+fn is_empty(heap: &Heap, block: Block, ring: &Ring) -> bool {
+    !Pinned::read(heap, block, ring).share().page().is_occupied()
+}
+
+/// How many pages a run would give back at least, if it would truncate with nothing to remove.
+pub fn empty_tail(plan: &Plan, ring: &Ring) -> Option<Block> {
+    let (heap, least) = (plan.heap, worthwhile(plan.pages));
+    let mut tail = (plan.pages.checked_sub(least)?..plan.pages).rev();
+    (heap.may_truncate(plan.options.truncate) && tail.all(|block| is_empty(heap, block, ring)))
+        .then_some(least)
+}
+
+fn lock<'h>(heap: &'h Heap, watch: &Watch) -> Option<Exclusive<'h>> {
     let started = Instant::now();
     while watch.stop().is_none() && started.elapsed() < LOCK_PATIENCE {
         if let Some(lock) = heap.try_exclusive() {
             return Some(lock);
         }
         nap(LOCK_RETRY, Awaiting::TruncationLock);
-    }
-    if verbose {
-        error::info(format!("vacuum_ext: {} is in use, so it is not truncated", heap.name()));
     }
     None
 }

@@ -1,20 +1,23 @@
 //! What a run would do to a heap, and whether one is due. It never waits for a lock.
 
-use super::blockers::{self, Blocker};
-use super::heaps;
+use super::blockers::{self, Blocker, Purpose};
+use super::changes::{self, Changes};
 use super::pressure::Sample;
+use super::{heaps, upkeep};
 use crate::engine::plan::Plan;
 use crate::engine::{Options, choose};
 use crate::model::aging::Age;
+use crate::model::past::Past;
 use crate::model::sample::Sampling;
-use crate::model::strategy::{Decision, Memory, Strategy};
+use crate::model::staleness::Staleness;
+use crate::model::strategy::{self, Decision, Strategy};
 use crate::model::worth::{self, Gain};
 use crate::pg::catalog::{Class, Target};
 use crate::pg::error::{Code, Error};
 use crate::pg::heap::{self, Heap};
 use crate::pg::relation::Wait;
 use crate::pg::transaction::{attempt, in_scratch_memory};
-use crate::pg::{Oid, aging, check_for_interrupts, processes, staleness};
+use crate::pg::{Oid, aging, check_for_interrupts, processes};
 use serde::{Serialize, Serializer};
 use std::cell::OnceCell;
 
@@ -36,6 +39,39 @@ pub struct Advice {
     pub xid_age: u32,
     pub mxid_age: u32,
     pub needs_analyze: bool,
+
+    #[serde(skip)]
+    pub age: Age,
+    #[serde(skip)]
+    pub changes: Changes,
+    /// Who keeps many of its rows from being removed, or the table from becoming young.
+    #[serde(skip)]
+    pub horizon_holder: Option<Holder>,
+    /// The heap's file, if no run is due and one might have found something all the same.
+    #[serde(skip)]
+    pub puts_off: Option<u32>,
+}
+
+impl Advice {
+    pub fn is_held_by_feedback(&self) -> bool {
+        matches!(&self.horizon_holder, Some(Holder(Some(blocker))) if blocker.is_feedback())
+    }
+}
+
+/// `None` if no view shows it.
+#[derive(Clone, Debug)]
+pub struct Holder(pub Option<Blocker>);
+
+impl Holder {
+    pub fn name(&self) -> String {
+        self.0.as_ref().map_or("this or a recent transaction".into(), Blocker::name)
+    }
+
+    /// For a reason. `kept` is what the holder keeps, as a clause of its own.
+    pub fn clause(&self, kept: &str) -> String {
+        let remedy = self.0.as_ref().map(|blocker| format!(" (remedy: {})", blocker.remedy()));
+        format!("{} holds the horizon{kept}{}", self.name(), remedy.unwrap_or_default())
+    }
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -57,21 +93,21 @@ fn or_none<S: Serializer>(strategy: &Option<Strategy>, to: S) -> Result<S::Ok, S
     }
 }
 
-/// Finds what the last run on a heap left for the strategy.
-pub type Recall<'a> = &'a dyn Fn(&Heap) -> Option<Memory>;
+/// Finds what earlier runs on a heap have left.
+pub type Recall<'a> = &'a dyn Fn(&Heap) -> Past;
 
 /// Judges heaps as if a run had `options`. It needs an active snapshot, and looks the horizon's
 /// holders up only once, so make a new one after a pause.
 pub struct Advisor<'a> {
     options: &'a Options,
     sampling: Sampling,
-    memory: Recall<'a>,
+    past: Recall<'a>,
     blockers: OnceCell<Vec<Blocker>>,
 }
 
 impl<'a> Advisor<'a> {
-    pub fn new(options: &'a Options, sampling: Sampling, memory: Recall<'a>) -> Self {
-        Self { options, sampling, memory, blockers: OnceCell::new() }
+    pub fn new(options: &'a Options, sampling: Sampling, past: Recall<'a>) -> Self {
+        Self { options, sampling, past, blockers: OnceCell::new() }
     }
 
     /// Every heap of the database that the caller may vacuum, most urgent first.
@@ -90,7 +126,7 @@ impl<'a> Advisor<'a> {
         check_for_interrupts();
         match attempt(|| self.explain(target)) {
             Ok(advice) => advice.ok(),
-            Err(error) if ends_the_statement(&error) => error.raise(),
+            Err(error) if error.code == Code::ERRCODE_QUERY_CANCELED => error.raise(),
             Err(error) => in_scratch_memory(|| {
                 let reason = format!("Its pages cannot be read: {}.", error.message);
                 Some(self.unseen(target, &heaps::class(target).ok()?, reason))
@@ -102,10 +138,12 @@ impl<'a> Advisor<'a> {
     pub fn explain(&self, target: Target) -> Result<Advice, Error> {
         in_scratch_memory(|| {
             let heap = heaps::open(target, Wait::No)?;
-            let plan = heap.as_ref().and_then(|heap| Plan::preview(heap, self.options));
+            let options = Options { own_ages: aging::own_ages(target), ..*self.options };
+            let past = heap.as_ref().map(self.past).unwrap_or_default();
+            let plan = heap.as_ref().and_then(|heap| Plan::preview(heap, &options, &past));
             let Some(plan) = plan else {
                 let reason = "It is locked, so its pages cannot be judged.".into();
-                let blocked_by = blockers::of_lock(target.oid);
+                let blocked_by = blockers::of_lock(target.oid, Purpose::Vacuum);
                 return Ok(Advice {
                     blocked_by,
                     ..self.unseen(target, &heaps::class(target)?, reason)
@@ -113,7 +151,8 @@ impl<'a> Advisor<'a> {
             };
             let mut advice = self.judge(target, &plan);
             if processes::would_block_vacuum(&plan.heap.class) {
-                advice.blocked_by = blockers::of_lock(target.oid).or(advice.blocked_by);
+                advice.blocked_by =
+                    blockers::of_lock(target.oid, Purpose::Vacuum).or(advice.blocked_by);
             }
             Ok(advice)
         })
@@ -121,22 +160,30 @@ impl<'a> Advisor<'a> {
 
     /// In doubt a run is due, and will find out.
     fn unseen(&self, target: Target, class: &Class, reason: String) -> Advice {
-        let one_page = Gain { modified_pages: 1, improved_pages: 1, dead_pages: 0.0 };
+        let one_page = Gain { modified_pages: 1, improved_pages: 1, ..Gain::default() };
         let strategy = self.options.strategy.or(Some(Strategy::Complete));
-        Advice {
-            strategy,
-            reason,
-            ..outline(target, &aging::clock(None).age(class.frozen), &one_page)
-        }
+        let age = aging::clock(None, aging::own_ages(target)).age(class.frozen);
+        Advice { strategy, reason, ..outline(target, &age, &one_page) }
     }
 
     fn judge(&self, target: Target, plan: &Plan) -> Advice {
         let (heap, cutoffs) = (plan.heap, plan.cutoffs);
         let sample = Sample::take(heap, cutoffs, plan.blocks.clone(), self.sampling);
         let (census, failsafe) = (&sample.census, heap::failsafe_is_due(&cutoffs));
-        let decision =
-            choose::decide(plan, census, (self.memory)(heap).as_ref(), (failsafe, false));
-        let (age, gain) = (aging::clock(Some(heap)).age(cutoffs.table), gain(&sample, &decision));
+        let decision = choose::decide(plan, census, (failsafe, false));
+        let age = aging::clock(Some(heap), plan.options.own_ages).age(cutoffs.table);
+
+        let mut chores = upkeep::owed(plan, decision.cleanup);
+        let may_reap = !strategy::skips_indexes(plan.options.strategy, plan.index_cleanup);
+        let may_have_work = sample.improved_pages > 0
+            || sample.pages_read < census.pages
+            || (may_reap && census.stubs > 0);
+        if may_have_work && plan.past.has_waited_enough() {
+            let clause = format!("it has been put off {} times", plan.past.put_off);
+            chores.push(upkeep::Chore { pages: 1, clause });
+        }
+        let upkeep_pages = chores.iter().map(|chore| chore.pages).sum();
+        let gain = Gain { upkeep_pages, ..gain(&sample, &decision) };
 
         let asked_to_freeze = self.options.freeze && cutoffs.table.precedes(cutoffs.freeze);
         let is_due = gain.is_worthwhile()
@@ -146,50 +193,54 @@ impl<'a> Advisor<'a> {
         let is_held = worth::is_worthwhile(sample.held_pages, gain.modified_pages) || age.is_held;
         let holder = is_held.then(|| self.holder(heap, plan));
 
-        let mut reason = match is_due {
+        let mut clauses = vec![match is_due {
             true => decision.reason.trim_end_matches('.').to_owned(),
             false => format!(
                 "A run would remove {} rows and improve {} of {} modified pages, so none is due",
                 census.removed, gain.improved_pages, gain.modified_pages
             ),
-        };
-        if age.can_advance {
-            reason +=
-                &format!("; at {:.0}% of the forced age it needs freezing", age.share * 100.0);
+        }];
+        clauses.extend(chores.into_iter().map(|chore| chore.clause));
+        if age.can_advance || age.is_held {
+            clauses.push(format!("{}, it needs freezing", age_clause(&age)));
         }
-        if let Some((name, remedy)) = &holder {
+        clauses.extend(holder.as_ref().map(|holder| {
             let kept = Some(census.recently_dead).filter(|&rows| rows > 0);
-            let kept =
-                kept.map(|rows| format!(", which keeps {rows} deleted rows")).unwrap_or_default();
-            reason += &format!("; {name} holds the horizon{kept} (remedy: {remedy})");
-        }
+            holder
+                .clause(&kept.map_or(String::new(), |n| format!(", which keeps {n} deleted rows")))
+        }));
+        let changes = changes::of_heap(heap, census.removed + sample.stubs_now, self.sampling);
         Advice {
             strategy: is_due.then_some(decision.strategy),
-            reason: reason + ".",
+            reason: clauses.join("; ") + ".",
             work: Some(work(plan, &sample, &decision, is_due)),
-            blocked_by: holder.map(|(name, _)| name),
-            needs_analyze: staleness::needs_analyze(heap, census.removed + sample.stubs_now),
+            blocked_by: holder.as_ref().map(Holder::name),
+            needs_analyze: changes.staleness == Staleness::Stale,
+            changes,
+            horizon_holder: holder,
+            puts_off: (may_have_work && !is_due).then(|| heap.filenode()),
             ..outline(target, &age, &gain)
         }
     }
 
-    /// Who holds the heap's horizon, and the remedy.
-    fn holder(&self, heap: &Heap, plan: &Plan) -> (String, &str) {
+    fn holder(&self, heap: &Heap, plan: &Plan) -> Holder {
         let all = self.blockers.get_or_init(blockers::all);
-        match blockers::of_horizon(all, &heap.class, plan.cutoffs.oldest.xid) {
-            Some(blocker) => (blocker.name(), blocker.remedy()),
-            None => ("this or a recent transaction".into(), "ask again in a new one"),
-        }
+        Holder(blockers::of_horizon(all, &heap.class, plan.cutoffs.oldest.xid).cloned())
     }
 }
 
-/// A cancel, a timeout, or a standby's conflict with recovery: none is the table's fault.
-fn ends_the_statement(error: &Error) -> bool {
-    use Code::*;
-    matches!(
-        error.code,
-        ERRCODE_QUERY_CANCELED | ERRCODE_T_R_SERIALIZATION_FAILURE | ERRCODE_T_R_DEADLOCK_DETECTED
-    )
+/// How near the table is to a forced autovacuum, and why.
+pub fn age_clause(age: &Age) -> String {
+    let members = age.is_by_multixacts.then(aging::scarce_members).flatten().map(|share| {
+        format!(", which is lowered because multixact members are {:.0}% used", share * 100.0)
+    });
+    // With the members nearly gone the forced age is zero, and a share of it says nothing.
+    let share = if age.share > 10.0 {
+        "far past".into()
+    } else {
+        format!("at {:.0}% of", age.share * 100.0)
+    };
+    format!("{share} the forced age{}", members.unwrap_or_default())
 }
 
 fn outline(target: Target, age: &Age, gain: &Gain) -> Advice {
@@ -199,6 +250,7 @@ fn outline(target: Target, age: &Age, gain: &Gain) -> Advice {
         urgency: worth::urgency(age, gain),
         xid_age: age.xids,
         mxid_age: age.mxids,
+        age: *age,
         ..Advice::default()
     }
 }
@@ -214,6 +266,8 @@ fn gain(sample: &Sample, decision: &Decision) -> Gain {
         modified_pages: census.pages.into(),
         improved_pages: sample.improved_pages + stub_pages,
         dead_pages: dead_share * f64::from(census.pages),
+        removes_rows: census.removed > 0,
+        upkeep_pages: 0,
     }
 }
 

@@ -6,7 +6,7 @@ use crate::pg::{Oid, processes, views};
 use serde::{Deserialize, Serialize};
 
 /// The columns of `vacuum_ext.blocker`, and the oldest XID that it holds for each class of table.
-#[derive(Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Blocker {
     kind: String,
     identifier: String,
@@ -45,10 +45,23 @@ impl Blocker {
     pub fn remedy(&self) -> &str {
         &self.remedy
     }
+
+    /// A standby tells its horizon only now and then, so it may hold nothing any more.
+    pub fn is_feedback(&self) -> bool {
+        self.kind == "standby" || self.detail.as_deref() == Some("physical, active")
+    }
 }
 
-/// Who holds, or is queued for, a lock on the table or its indexes that a vacuum would wait for.
-pub fn of_lock(table: Oid) -> Option<String> {
+/// What a lock is wanted for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Vacuum,
+    /// Any lock on the table is in the way.
+    Truncation,
+}
+
+/// Who holds, or is queued for, a lock on the table or its indexes that is in the way.
+pub fn of_lock(table: Oid, purpose: Purpose) -> Option<String> {
     #[derive(Deserialize)]
     struct Holder {
         name: String,
@@ -59,13 +72,15 @@ pub fn of_lock(table: Oid) -> Option<String> {
                  WHEN backend_type = 'autovacuum worker' THEN 'autovacuum worker ' || l.pid
                  ELSE 'backend ' || l.pid END,
             CASE WHEN granted THEN ' holds ' ELSE ' waits for ' END, mode,
-            CASE WHEN relation <> $1::int8::oid THEN ' on ' || relation::regclass END) AS name
-        FROM pg_locks l LEFT JOIN pg_stat_activity a USING (pid)
+            CASE WHEN relation <> wanted THEN ' on ' || relation::regclass END) AS name
+        FROM pg_locks l LEFT JOIN pg_stat_activity a USING (pid),
+             LATERAL (SELECT ($1 ->> 0)::oid, ($1 ->> 1)::bool) asked (wanted, is_exclusive)
         WHERE locktype = 'relation' AND l.pid IS DISTINCT FROM pg_backend_pid()
           AND database IN (0, (SELECT oid FROM pg_database WHERE datname = current_database()))
-          AND mode NOT IN ('AccessShareLock', 'RowShareLock', 'RowExclusiveLock', 'SIReadLock')
-          AND relation IN (SELECT $1::int8::oid
-                           UNION ALL SELECT indexrelid FROM pg_index WHERE indrelid = $1::int8::oid)
-        ORDER BY granted DESC, relation <> $1::int8::oid, leader_pid IS NOT NULL, l.pid LIMIT 1";
-    views::select::<Holder>(QUERY, &table.to_u32()).pop().map(|holder| holder.name)
+          AND mode <> 'SIReadLock'
+          AND (is_exclusive OR mode NOT IN ('AccessShareLock', 'RowShareLock', 'RowExclusiveLock'))
+          AND relation IN (SELECT wanted UNION ALL SELECT indexrelid FROM pg_index WHERE indrelid = wanted)
+        ORDER BY granted DESC, relation <> wanted, leader_pid IS NOT NULL, xact_start, l.pid LIMIT 1";
+    let asked = (table.to_u32(), purpose == Purpose::Truncation);
+    views::select::<Holder>(QUERY, &asked).pop().map(|holder| holder.name)
 }

@@ -1,5 +1,6 @@
 -- Whatever holds the horizon, oldest first. $1 lists what the views do not tell of processes.
--- A remedy's comment is constant: a line break in a name would end it.
+-- A remedy runs on this server as it is, and its comment says where it has its effect. A name goes
+-- into a comment as JSON, since a line break would end it.
 WITH process AS (
     SELECT * FROM jsonb_to_recordset($1) AS (pid int, is_ignored bool, temp_schema oid)
 ), activity AS (
@@ -9,14 +10,15 @@ WITH process AS (
            nullif(concat_ws(', ', 'role ' || usename, nullif(application_name, ''), state), '') AS who
     FROM pg_stat_activity
 ), on_standby (remedy) AS (
-    VALUES ('ALTER SYSTEM SET hot_standby_feedback = off; SELECT pg_reload_conf(); '
-            '-- on the standby, unless you end its oldest query there')
+    VALUES ('SELECT * FROM vacuum_ext.blockers(); -- on the standby, to find the query to end there')
+), this (server) AS (
+    VALUES (CASE WHEN pg_is_in_recovery() THEN 'on this standby' ELSE 'on the primary' END)
 ), holder (kind, identifier, database, held, since, remedy, detail, writer, catalogs, tables) AS (
     -- Another database's snapshots hold only the shared catalogs, but its writers hold ours.
     SELECT CASE WHEN is_standby THEN 'standby' ELSE 'backend' END, pid::text, datname, held,
            CASE WHEN is_standby THEN backend_start ELSE xact_start END,
            CASE WHEN is_standby THEN (TABLE on_standby)
-                ELSE format('SELECT pg_terminate_backend(%s);', pid) END,
+                ELSE format('SELECT pg_terminate_backend(%s); -- %s', pid, (TABLE this)) END,
            who, backend_xid, here, here
     FROM activity, LATERAL (
         SELECT CASE WHEN datname <> current_database() AND NOT pg_is_in_recovery()
@@ -25,16 +27,18 @@ WITH process AS (
       AND pid NOT IN (SELECT pid FROM process WHERE is_ignored)
     UNION ALL
     SELECT 'prepared_transaction', gid, database, transaction, prepared,
-           format('ROLLBACK PREPARED %L; -- or COMMIT PREPARED, in its database', gid),
+           format('ROLLBACK PREPARED %L; -- or COMMIT PREPARED, on the primary in database %s',
+                  gid, to_json(database)),
            'role ' || owner, transaction, transaction, transaction
     FROM pg_prepared_xacts
     UNION ALL
     SELECT 'replication_slot', slot_name, database, held,
            (to_jsonb(slot) ->> 'inactive_since')::timestamptz,
-           CASE WHEN NOT active THEN format('SELECT pg_drop_replication_slot(%L);', slot_name)
+           CASE WHEN NOT active
+                THEN format('SELECT pg_drop_replication_slot(%L); -- %s', slot_name, (TABLE this))
                 WHEN slot_type = 'physical' THEN (TABLE on_standby)
                 ELSE format('SELECT pg_terminate_backend(%s, 5000); SELECT pg_drop_replication_slot(%L); '
-                            '-- unless its consumer catches up', active_pid, slot_name) END,
+                            '-- %s, unless its consumer catches up', active_pid, slot_name, (TABLE this)) END,
            slot_type || CASE WHEN active THEN ', active' ELSE ', inactive' END, NULL, held, slot.xmin
     FROM pg_replication_slots slot, LATERAL (
         SELECT CASE WHEN slot.xmin IS NULL OR age(catalog_xmin) > age(slot.xmin)
@@ -44,9 +48,9 @@ WITH process AS (
     -- These hold back no cleanup, only the database's age. One row for each connection's oldest.
     (SELECT DISTINCT ON (relnamespace) 'temp_table', coalesce(pid::text, name), current_database(),
             relfrozenxid, backend_start,
-            CASE WHEN pid IS NULL THEN format('DROP TABLE %s;', name)
-                 WHEN pid = pg_backend_pid() THEN 'DISCARD TEMP;'
-                 ELSE format('SELECT pg_terminate_backend(%s);', pid) END,
+            CASE WHEN pid IS NULL THEN format('DROP TABLE %s; -- in this database', name)
+                 WHEN pid = pg_backend_pid() THEN 'DISCARD TEMP; -- in this connection'
+                 ELSE format('SELECT pg_terminate_backend(%s); -- on the primary', pid) END,
             concat_ws(', ', 'table ' || name, who), NULL::xid, NULL::xid, NULL::xid
      FROM pg_class
      CROSS JOIN format('%s.%I', relnamespace::regnamespace, relname) name

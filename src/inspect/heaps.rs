@@ -35,7 +35,7 @@ pub fn with_heap<R>(target: Target, body: impl FnOnce(&Heap) -> R) -> Result<R, 
     in_scratch_memory(|| Ok(body(&open(target, Wait::Yes)?.expect("the lock was waited for"))))
 }
 
-fn check_is_readable(class: &Class) -> Result<(), Error> {
+pub(super) fn check_is_readable(class: &Class) -> Result<(), Error> {
     class.check_is_heap()?;
     if class.is_unlogged && aging::is_standby() {
         let message = format!("{} is unlogged, and a standby does not have its pages", class.name);

@@ -1,6 +1,7 @@
 //! Finds the bits of the visibility map that claim more than their pages hold.
 
 use crate::model::Block;
+use crate::model::aging::OwnAges;
 use crate::model::heap_page::Tuple;
 use crate::model::map::BLOCKS_PER_PAGE;
 use crate::model::page::{Malformed, PAGE_ALL_VISIBLE, Page};
@@ -23,7 +24,7 @@ pub fn check(heap: &Heap, mut each: impl FnMut(Problem)) {
     let (pages, table) = (heap.pages(), heap.frozen_horizon());
     // The horizon can move back, so a row that is younger than today's proves nothing. Against
     // the next XID, only what was never visible to all, or is no longer, stands out.
-    let clock = aging::clock(Some(heap));
+    let clock = aging::clock(Some(heap), OwnAges::default());
     let next = Horizon { xid: Xid(clock.xids.next), mxid: Mxid(clock.mxids.next) };
     let mut survey = Survey::new(Cutoffs { table, oldest: next, freeze: table }, table.xid);
     let mut log = Forgetful { log: XactLog::new(heap), table };

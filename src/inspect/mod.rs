@@ -2,9 +2,11 @@
 
 pub mod advice;
 pub mod blockers;
+pub mod changes;
 pub mod heaps;
 pub mod map_check;
 pub mod pressure;
+mod upkeep;
 
 use crate::model::Block;
 use crate::pg::buffer::{Pinned, Ring};

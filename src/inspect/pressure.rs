@@ -2,6 +2,7 @@
 
 use crate::engine::choose::Census;
 use crate::model::Block;
+use crate::model::aging::OwnAges;
 use crate::model::offsets::MAX_HEAP_ITEMS;
 use crate::model::page::Page;
 use crate::model::sample::{Candidates, Estimate, Sampling};
@@ -100,7 +101,8 @@ pub struct Pressure {
 }
 
 pub fn pressure(heap: &Heap, sampling: Sampling) -> Pressure {
-    let (cutoffs, _) = aging::clock(Some(heap)).cutoffs(heap.frozen_horizon(), false);
+    let (cutoffs, _) =
+        aging::clock(Some(heap), OwnAges::default()).cutoffs(heap.frozen_horizon(), false);
     let sample = Sample::take(heap, cutoffs, 0..heap.pages(), sampling);
     let census = &sample.census;
     // A page that the sample missed may have lost as many rows as the fullest that it saw holds.

@@ -164,6 +164,11 @@ impl Deletions {
         Ok(())
     }
 
+    /// The most entries side by side that die whole.
+    pub fn longest_run(&self) -> u32 {
+        self.whole.chunk_by(|a, b| a + 1 == *b).map(<[_]>::len).max().unwrap_or(0) as u32
+    }
+
     /// Marks the posting lists that die whole as `gone`, and describes those that are thinned.
     fn sort_lists(&mut self, gone: &mut [bool]) {
         self.positions.resize(self.answers.len(), 0);

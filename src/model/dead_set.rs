@@ -7,8 +7,9 @@
 //! ```
 //!
 //! Links are indexes into the array, and 0 means none, so the array can be copied to a larger
-//! one. A group has one writer, and nobody reads while the scan writes: the gate between the
-//! steps orders the two, which is why every access here is relaxed.
+//! one. A group has one writer, and the gate between the steps orders the scan's writes before the
+//! lookups, so most accesses are relaxed. A node is the exception: one writer zeroes it and others
+//! read it during the same scan, so its link is released and acquired.
 
 use super::Block;
 use super::map::{GROUP_BLOCKS, bits};
@@ -105,7 +106,7 @@ impl<'a> DeadSet<'a> {
     #[inline(always)]
     fn record(self, group: u32) -> Option<usize> {
         let region = (group / REGION_GROUPS).wrapping_sub(self.first_region);
-        let node = self.directory.get(region as usize)?.load(Relaxed);
+        let node = self.directory.get(region as usize)?.load(Acquire);
         if node == 0 {
             return None;
         }

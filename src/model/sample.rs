@@ -21,7 +21,7 @@ pub struct Sampling {
     pub seed: Option<u64>,
 }
 
-/// The pages that are not all-visible.
+/// The pages to draw from.
 #[derive(Default)]
 pub struct Candidates {
     spans: Vec<Span>,
@@ -29,8 +29,12 @@ pub struct Candidates {
 }
 
 impl Candidates {
-    pub fn add(&mut self, Stretch { group, groups, present, visible, .. }: Stretch) {
-        let mask = present & !visible;
+    /// Adds the stretch's pages that are not all-visible.
+    pub fn add(&mut self, stretch: Stretch) {
+        self.add_masked(stretch, stretch.present & !stretch.visible);
+    }
+
+    pub fn add_masked(&mut self, Stretch { group, groups, .. }: Stretch, mask: u32) {
         if mask != 0 {
             self.spans.push(Span { group, groups, mask });
             self.count += groups * mask.count_ones();

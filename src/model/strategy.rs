@@ -2,12 +2,15 @@
 
 use super::offsets::MAX_HEAP_ITEMS;
 use super::page::{HEADER_SIZE, ITEM_SIZE, PAGE_SIZE};
-use serde::{Deserialize, Serialize};
+use super::past::{IndexNow, IndexReads, Memory, Spread};
+use serde::Serialize;
 
 /// Core's bypass: stubs on fewer than this share of the pages are not worth an index pass,
 const BYPASS_PAGE_SHARE: f64 = 0.02;
 /// unless they would fill 32 MB at 6 bytes each.
 const BYPASS_STUBS: u64 = 32 * 1024 * 1024 / 6;
+/// Fewer dead entries than a leaf holds cost a scan next to nothing, wherever they lie.
+const HARMLESS_STUBS: u64 = 256;
 /// Reap waits only while the fullest page is within this share of its capacity.
 const CAPACITY_SHARE: f64 = 0.75;
 /// Once fewer than this share of the stubs are new, rereading the old ones costs more than
@@ -17,8 +20,6 @@ const FRESH_SHARE: f64 = 0.125;
 const DELETED_SHARE: f64 = 0.1;
 /// Even an index whose columns do not change splits a page now and then.
 const GROWTH_SHARE: f64 = 0.02;
-/// One that is found to have grown this much is not drifting, and gets no tolerance.
-const LEAP_SHARE: f64 = 0.03;
 /// Bottom-up deletion looks at no more than six heap pages to save a leaf. An index whose leaves
 /// each point to many more grows in a leap when it is skipped, and is cheap to vacuum besides.
 const HEAP_PAGES_PER_LEAF: u64 = 8;
@@ -42,51 +43,6 @@ pub enum IndexCleanup {
     Off,
 }
 
-/// What the last run left, for the next one to compare with.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Memory {
-    pub stubs_left: u64,
-    /// The table's live rows, and its statistics' count of deletes, when the stubs were last reaped.
-    pub live_rows: u64,
-    pub deletes: u64,
-    pub indexes: Vec<IndexMemory>,
-    /// The files of the indexes that have grown in a leap, and not stood still since.
-    #[serde(default)]
-    pub growing: Vec<u32>,
-}
-
-impl Memory {
-    /// Carries an index over into `next`. `is_clean` means that it has no dead entries now.
-    pub fn carry(&self, now: IndexMemory, is_clean: bool, next: &mut Memory) {
-        let then = self.index(now.filenode);
-        next.indexes.extend(if is_clean { Some(now) } else { then });
-        let is_growing = match is_clean {
-            true => then.is_some() && self.has_grown(now, LEAP_SHARE),
-            false => self.growing.contains(&now.filenode),
-        };
-        next.growing.extend(is_growing.then_some(now.filenode));
-    }
-
-    fn index(&self, filenode: u32) -> Option<IndexMemory> {
-        self.indexes.iter().find(|then| then.filenode == filenode).copied()
-    }
-
-    /// An index that we know nothing of counts as grown.
-    fn has_grown(&self, now: IndexMemory, tolerance: f64) -> bool {
-        let tolerance = if self.growing.contains(&now.filenode) { 0.0 } else { tolerance };
-        let then = self.index(now.filenode);
-        then.is_none_or(|then| f64::from(now.pages) > f64::from(then.pages) * (1.0 + tolerance))
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct IndexMemory {
-    /// The index's file, so that a rebuilt index is a new one.
-    pub filenode: u32,
-    /// Its size after its last bulk delete.
-    pub pages: u32,
-}
-
 #[derive(Clone, Debug, Default)]
 pub struct Facts<'a> {
     pub requested: Option<Strategy>,
@@ -103,8 +59,12 @@ pub struct Facts<'a> {
     pub capacity: u32,
     pub live_rows: u64,
     pub deletes: u64,
-    pub indexes: &'a [IndexMemory],
+    /// `None` if the server does not count them.
+    pub reads: Option<IndexReads>,
+    pub indexes: &'a [IndexNow],
     pub memory: Option<&'a Memory>,
+    /// The stubs have been put off as often as they may be.
+    pub has_waited_enough: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -172,8 +132,16 @@ pub fn choose(facts: &Facts) -> Decision {
     let (pressed, total) = (chosen.iter().filter(|&&chosen| chosen).count(), chosen.len());
     if facts.requested.is_none() {
         let few = (stub_pages as f64) < f64::from(pages) * BYPASS_PAGE_SHARE;
+        if facts.has_waited_enough {
+            return all(format!("There are {found}, and they have been put off long enough."));
+        }
         if few && stubs < BYPASS_STUBS && !facts.partial {
-            return none(true, format!("{found} are under 2%: too few to pay for an index pass."));
+            return match stubs > HARMLESS_STUBS && dies_in_runs(facts) {
+                true => all(format!("There are {found}, and their index entries lie in runs.")),
+                false => {
+                    none(true, format!("{found} are under 2%: too few to pay for an index pass."))
+                }
+            };
         }
         if let Some(why) = why_reap(facts) {
             return all(format!("There are {found}, and {why}."));
@@ -193,12 +161,19 @@ pub fn choose(facts: &Facts) -> Decision {
     Decision { strategy: Strategy::Selective, indexes: chosen, cleanup: true, reason }
 }
 
+fn dies_in_runs(facts: &Facts) -> bool {
+    let spread = |&now: &IndexNow| facts.memory?.spread(now);
+    facts.indexes.iter().any(|index| spread(index) == Some(Spread::InRuns))
+}
+
 /// Whoever asks for `selective` gets exactly the indexes that have grown.
-fn is_pressed(now: IndexMemory, facts: &Facts) -> bool {
+fn is_pressed(now: IndexNow, facts: &Facts) -> bool {
     facts.memory.is_none_or(|memory| match facts.requested {
         Some(_) => memory.has_grown(now, 0.0),
         None => {
-            memory.has_grown(now, GROWTH_SHARE)
+            !now.is_plain_btree
+                || memory.spread(now) != Some(Spread::Scattered)
+                || memory.has_grown(now, GROWTH_SHARE)
                 || u64::from(now.pages) * HEAP_PAGES_PER_LEAF < facts.stub_pages
         }
     })
@@ -225,8 +200,33 @@ fn why_reap(facts: &Facts) -> Option<String> {
         return Some(format!("{deleted} deleted rows still have index entries"));
     }
     let fresh = stubs.saturating_sub(memory.stubs_left);
-    ((fresh as f64) < stubs as f64 * FRESH_SHARE)
-        .then(|| format!("only {fresh} are new since the last run, so waiting no longer pays"))
+    if (fresh as f64) < stubs as f64 * FRESH_SHARE {
+        return Some(format!("only {fresh} are new since the last run, so waiting no longer pays"));
+    }
+    // Updates that hit rows at random do not stray six standard deviations from their mean.
+    let mean = stubs as f64 / f64::from(facts.pages.max(1));
+    if f64::from(fullest_page) > mean + 6.0 * (mean.sqrt() + 1.0) {
+        return Some(format!("they lie together, up to {fullest_page} on a page"));
+    }
+    why_queries_pay(facts, memory)
+}
+
+/// A lookup that fetches its rows meets dead entries in proportion to their share, and only once
+/// each. More entries than that are read by index-only scans, which pay for every page with a
+/// stub, by bitmap scans, which visit it, or by scans that start among the dead.
+fn why_queries_pay(facts: &Facts, memory: &Memory) -> Option<String> {
+    let since_reap = || {
+        let (now, then) = (facts.reads?, memory.reads);
+        facts.deletes.checked_sub(memory.deletes)?;
+        Some((now.entries.checked_sub(then.entries)?, now.rows.checked_sub(then.rows)?))
+    };
+    let Some((entries, rows)) = since_reap() else {
+        return Some("no statistics say how the indexes are read".into());
+    };
+    let unfetched = entries.saturating_sub(rows);
+    let expected = rows as f64 * (facts.stubs as f64 / facts.live_rows.max(1) as f64).min(1.0);
+    (unfetched as f64 > expected + f64::from(Spread::RUN))
+        .then(|| format!("queries have read {unfetched} index entries without fetching a row"))
 }
 
 #[cfg(test)]

@@ -2,7 +2,7 @@
 
 use super::aging::Age;
 
-/// A run must do something to this share of the pages that it reads.
+/// A run that removes no row must do something to this share of the pages that it reads.
 const WORTHWHILE_SHARE: f64 = 0.05;
 /// Marking a page all-visible counts as this much of a page of dead rows.
 const MARK_WORTH: f64 = 0.1;
@@ -18,6 +18,10 @@ pub struct Gain {
     pub improved_pages: u64,
     /// How many pages the rows and stubs that it would remove have filled.
     pub dead_pages: f64,
+    /// Even a few dead rows may lie where every query starts.
+    pub removes_rows: bool,
+    /// The pages that its other work concerns: an empty tail, a pending list, hidden free space.
+    pub upkeep_pages: u64,
 }
 
 pub fn is_worthwhile(pages: u64, of_pages: u64) -> bool {
@@ -26,7 +30,9 @@ pub fn is_worthwhile(pages: u64, of_pages: u64) -> bool {
 
 impl Gain {
     pub fn is_worthwhile(&self) -> bool {
-        is_worthwhile(self.improved_pages, self.modified_pages)
+        self.removes_rows
+            || self.upkeep_pages > 0
+            || is_worthwhile(self.improved_pages, self.modified_pages)
     }
 }
 
@@ -36,7 +42,7 @@ pub fn urgency(age: &Age, gain: &Gain) -> f64 {
     if age.is_old {
         return 1.0 + age.share;
     }
-    let pages = gain.dead_pages + gain.improved_pages as f64 * MARK_WORTH;
+    let pages = gain.dead_pages + (gain.improved_pages + gain.upkeep_pages) as f64 * MARK_WORTH;
     if gain.is_worthwhile() { pages / (pages + HALFWAY_PAGES) } else { 0.0 }
 }
 
@@ -54,6 +60,7 @@ mod tests {
                 modified_pages: pages.into(),
                 improved_pages: pages.into(),
                 dead_pages: f64::from(pages) * dead,
+                ..Gain::default()
             };
             let (young, old) = (Age::default(), |share| Age { share, is_old: true, ..Age::default() });
             let rising = [

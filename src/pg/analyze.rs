@@ -2,15 +2,16 @@
 //! the first would free the first's memory.
 
 use super::buffer::Ring;
+use super::deadlock::Pace;
+use super::relation::Wait;
 use super::{Oid, compat, settings};
 use crate::model::throttle::Rate;
 use pgrx::pg_sys;
 
-/// Analyzes one relation, in the current transaction.
-pub fn run(oid: Oid, verbose: bool, skip_locked: bool, rate: Rate, ring: &Ring) {
-    let options = pg_sys::VACOPT_ANALYZE
-        | if verbose { pg_sys::VACOPT_VERBOSE } else { 0 }
-        | if skip_locked { pg_sys::VACOPT_SKIP_LOCKED } else { 0 };
+/// Analyzes one relation, which the caller has locked, in the current transaction.
+pub fn run(oid: Oid, verbose: bool, wait: Wait, rate: Rate, ring: &Ring) {
+    let options = pg_sys::VACOPT_ANALYZE | if verbose { pg_sys::VACOPT_VERBOSE } else { 0 };
     let params = pg_sys::VacuumParams { options, log_min_duration: -1, ..Default::default() };
-    settings::with_rate(rate, || compat::analyze(oid, params, ring.raw()));
+    let analyze = || wait.bound(Pace::Gentle, || compat::analyze(oid, params, ring.raw()));
+    settings::with_rate(rate, analyze);
 }

@@ -4,7 +4,8 @@
 //! extension has not been updated yet.
 
 use super::error::{self, Code, Error};
-use super::{Oid, text};
+use super::{Oid, extension, text};
+use crate::model::pattern::LONGEST;
 use pgrx::pg_sys::{self, Datum, FunctionCallInfo};
 use serde::Serialize;
 use serde_json::Value;
@@ -44,7 +45,11 @@ impl Call {
     pub unsafe fn dispatch(info: FunctionCallInfo, body: fn(&Call)) -> Datum {
         // SAFETY: the caller's frame owns nothing, and `info` describes a call by OID.
         unsafe {
-            error::entry(|| body(&Call { info, arguments: arguments((*(*info).flinfo).fn_oid) }));
+            error::entry(|| {
+                let function = (*(*info).flinfo).fn_oid;
+                extension::hold_for_call(function);
+                body(&Call { info, arguments: arguments(function) });
+            });
         }
         Datum::from(0)
     }
@@ -76,8 +81,8 @@ impl Call {
 
     pub fn text(&self, name: &str) -> Option<String> {
         let datum = self.datum(name, pg_sys::TEXTOID)?;
-        // SAFETY: the datum is text; the function detoasts it.
-        Some(unsafe { text::from_server(pg_sys::text_to_cstring(datum.cast_mut_ptr())) })
+        // SAFETY: the datum is text.
+        Some(unsafe { read_text(name, datum) })
     }
 
     /// The elements of a `text[]`, each of which may be NULL.
@@ -91,8 +96,7 @@ impl Call {
             pg_sys::deconstruct_array(
                 array, kind, -1, false, align, &mut items, &mut nulls, &mut count,
             );
-            let read =
-                |item: Datum| text::from_server(pg_sys::text_to_cstring(item.cast_mut_ptr()));
+            let read = |item: Datum| read_text(name, item);
             Some(
                 (0..count as usize)
                     .map(|at| (!*nulls.add(at)).then(|| read(*items.add(at))))
@@ -160,6 +164,23 @@ impl Call {
     }
 }
 
+/// No argument needs more than a pattern does, so longer text is refused before it is copied.
+///
+/// # Safety
+/// `datum` is text.
+unsafe fn read_text(argument: &str, datum: Datum) -> String {
+    // SAFETY: the caller's promise. The slice is detoasted, and lives until the call ends.
+    let bytes = unsafe {
+        let start = pg_sys::pg_detoast_datum_slice(datum.cast_mut_ptr(), 0, LONGEST as i32 + 1);
+        pgrx::varlena_to_byte_slice(start)
+    };
+    if bytes.len() > LONGEST {
+        let message = format!("\"{}\" in {argument} is too long", text::excerpt(bytes));
+        Error::bad_argument(message, format!("The limit is {LONGEST} bytes.")).raise();
+    }
+    text::from_bytes(bytes)
+}
+
 fn arguments(function: Oid) -> Vec<(String, Oid)> {
     // SAFETY: the running function's catalog row is pinned while its arrays are copied out.
     unsafe {
@@ -208,9 +229,14 @@ pub(super) fn to_datum(value: &Value, target: Oid) -> Datum {
         (_, Some(number)) if target == pg_sys::INT8OID => return Datum::from(number),
         _ if target == pg_sys::JSONBOID => value.to_string(),
         (Value::String(text), _) => text.clone(),
-        // JSON quotes and escapes its strings as an array literal does.
         (Value::Array(items), _) => {
-            format!("{{{}}}", items.iter().map(Value::to_string).collect::<Vec<_>>().join(","))
+            let quote = |item: &Value| match item {
+                Value::String(text) => {
+                    format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\""))
+                }
+                other => other.to_string(),
+            };
+            format!("{{{}}}", items.iter().map(quote).collect::<Vec<_>>().join(","))
         }
         _ => value.to_string(),
     };

@@ -30,6 +30,10 @@ pub struct Class {
     /// `relfrozenxid` and `relminmxid`.
     pub frozen: Horizon,
     pub toast: Option<Oid>,
+    /// It has, or once had, partitions or inheritance children.
+    pub may_have_children: bool,
+    /// `reltuples`: negative until they have been counted.
+    pub rows: f64,
     is_partition: bool,
 }
 
@@ -80,6 +84,8 @@ impl Class {
                 is_unlogged: form.relpersistence as u8 == pg_sys::RELPERSISTENCE_UNLOGGED,
                 is_toast: form.relkind as u8 == pg_sys::RELKIND_TOASTVALUE,
                 frozen: frozen_horizon(&form),
+                may_have_children: form.relhassubclass,
+                rows: form.reltuples.into(),
                 is_partition: form.relispartition,
                 toast: Some(form.reltoastrelid).filter(|&toast| toast != pg_sys::InvalidOid),
             })
@@ -124,6 +130,11 @@ impl Class {
         })
     }
 
+    /// Its partitions or inheritance children, and theirs.
+    pub fn descendants(&self) -> Vec<Oid> {
+        if self.may_have_children { self.family().split_off(1) } else { Vec::new() }
+    }
+
     /// This table and all that inherit from it or are its partitions, parents first.
     pub fn family(&self) -> Vec<Oid> {
         // SAFETY: returns a list of OIDs that is never empty. Each is checked again under a lock.
@@ -148,17 +159,52 @@ pub fn tables() -> Vec<Oid> {
 
 /// Visits every row of `pg_class`. Not through SQL, from which Citus hides shards.
 pub(super) fn each_relation(mut visit: impl FnMut(&pg_sys::FormData_pg_class)) {
-    let lock = pg_sys::AccessShareLock as pg_sys::LOCKMODE;
-    // SAFETY: a whole scan under a catalog snapshot. A row is read before the next is fetched.
+    // SAFETY: that is the catalog's row.
+    let each = |row| unsafe { visit(&*pg_sys::heap_tuple_get_struct(row)) };
+    scan(pg_sys::RelationRelationId, None, each);
+}
+
+/// Each partition or inheritance child with its parent, once for each parent.
+pub fn inheritance() -> Vec<(Oid, Oid)> {
+    let mut pairs = Vec::new();
+    scan(ffi::InheritsRelationId.into(), None, |row| {
+        // SAFETY: that is the catalog's row.
+        let row: &ffi::FormData_pg_inherits = unsafe { &*pg_sys::heap_tuple_get_struct(row) };
+        pairs.push((row.inhrelid, row.inhparent));
+    });
+    pairs
+}
+
+/// Visits a catalog's rows. `by` is an index, and the OID that the catalog's first column holds.
+pub(super) fn scan(catalog: Oid, by: Option<(Oid, Oid)>, mut visit: impl FnMut(pg_sys::HeapTuple)) {
+    let (lock, mut key) = (pg_sys::AccessShareLock as pg_sys::LOCKMODE, Default::default());
+    let (index, value) = by.unwrap_or((pg_sys::InvalidOid, pg_sys::InvalidOid));
+    // SAFETY: a scan under a catalog snapshot. A row is read before the next is fetched.
     unsafe {
-        let catalog = pg_sys::table_open(pg_sys::RelationRelationId, lock);
-        let (no_index, snapshot, no_keys) = (pg_sys::InvalidOid, null_mut(), null_mut());
-        let scan = pg_sys::systable_beginscan(catalog, no_index, false, snapshot, 0, no_keys);
+        let (equal, oid_equal) = (pg_sys::BTEqualStrategyNumber as _, pg_sys::F_OIDEQ.into());
+        pg_sys::ScanKeyInit(&mut key, 1, equal, oid_equal, value.into());
+        let (catalog, keys) = (pg_sys::table_open(catalog, lock), i32::from(by.is_some()));
+        let scan = pg_sys::systable_beginscan(catalog, index, keys > 0, null_mut(), keys, &mut key);
         while let Some(row) = pg_sys::systable_getnext(scan).as_mut() {
-            visit(&*pg_sys::heap_tuple_get_struct(row));
+            visit(row);
         }
         pg_sys::systable_endscan(scan);
         pg_sys::table_close(catalog, lock);
+    }
+}
+
+/// A heap's storage parameters, if it has any. It need not be locked.
+pub(super) fn storage_options(oid: Oid) -> Option<pg_sys::StdRdOptions> {
+    let (cache, mut is_null) = (pg_sys::SysCacheIdentifier::RELOID as i32, false);
+    // SAFETY: the cache row is pinned while it is read. A heap's options are this struct.
+    unsafe {
+        let row = pg_sys::SearchSysCache1(cache, oid.into()).as_mut()?;
+        let kind = (*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_class>(row)).relkind;
+        let column = pg_sys::Anum_pg_class_reloptions as _;
+        let text = pg_sys::SysCacheGetAttr(cache, row, column, &mut is_null);
+        let options = (!is_null).then(|| pg_sys::heap_reloptions(kind, text, false));
+        pg_sys::ReleaseSysCache(row);
+        options?.cast::<pg_sys::StdRdOptions>().as_ref().copied()
     }
 }
 
@@ -173,6 +219,11 @@ fn partition_parent(oid: Oid) -> Option<Oid> {
         let ancestors = ffi::guarded(|| ffi::get_partition_ancestors(oid));
         ancestors.as_ref().map(|list| (*list.elements).oid_value)
     }
+}
+
+/// Whether `initdb` made it.
+pub fn is_built_in(oid: Oid) -> bool {
+    oid.to_u32() < pg_sys::FirstNormalObjectId
 }
 
 pub fn dropped(oid: Oid) -> Error {

@@ -34,18 +34,9 @@ pub fn propagates() -> bool {
 /// True of distributed and reference tables, and false of their shards.
 pub fn is_distributed(table: Oid) -> bool {
     let Some((list, index)) = list_of_tables() else { return false };
-    let (lock, mut key) = (pg_sys::AccessShareLock as _, pg_sys::ScanKeyData::default());
-    // SAFETY: the first column of both the list and its index is the table's OID.
-    unsafe {
-        let (equal, oid_equal) = (pg_sys::BTEqualStrategyNumber as _, pg_sys::F_OIDEQ.into());
-        pg_sys::ScanKeyInit(&mut key, 1, equal, oid_equal, table.into());
-        let list = pg_sys::table_open(list, lock);
-        let scan = pg_sys::systable_beginscan(list, index, true, std::ptr::null_mut(), 1, &mut key);
-        let found = !pg_sys::systable_getnext(scan).is_null();
-        pg_sys::systable_endscan(scan);
-        pg_sys::table_close(list, lock);
-        found
-    }
+    let mut found = false;
+    super::catalog::scan(list, Some((index, table)), |_| found = true);
+    found
 }
 
 /// To vacuum the empty shell and report success would mislead.

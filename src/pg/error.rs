@@ -45,6 +45,11 @@ impl Error {
         Self { detail: Some(detail.into()), ..self }
     }
 
+    /// A wait for a lock ended in a timeout, or would have been a deadlock.
+    pub fn is_about_a_lock(&self) -> bool {
+        [Code::ERRCODE_LOCK_NOT_AVAILABLE, Code::ERRCODE_T_R_DEADLOCK_DETECTED].contains(&self.code)
+    }
+
     pub fn raise(self) -> ! {
         resume_unwind(Box::new(self))
     }
@@ -70,9 +75,17 @@ impl Error {
     }
 
     fn encode(self) -> Fields {
+        // A name that the client's encoding lacks must not turn a warning into an error.
         let encode = |text: String| {
-            catch_unwind(|| text::to_server(&text))
-                .unwrap_or_else(|_| text::to_server(&text.replace(|c: char| !c.is_ascii(), "?")))
+            let bytes = text::to_server(&text);
+            // SAFETY: converts a C string of the given length. A failure leaves nothing held.
+            let convert = || unsafe {
+                pg_sys::pg_server_to_client(bytes.as_ptr(), bytes.count_bytes() as i32);
+            };
+            match text.is_ascii() || catch(convert).is_ok() {
+                true => bytes,
+                false => text::to_server(&text::ascii_only(&text)),
+            }
         };
         Fields {
             code: self.code as i32,
@@ -85,9 +98,9 @@ impl Error {
     fn from_panic(payload: Box<dyn Any + Send>) -> Self {
         let from_report = |report: &ErrorReportWithLevel| Self {
             code: report.sql_error_code(),
-            message: report.message().into(),
-            detail: report.detail().map(String::from),
-            hint: report.hint().map(String::from),
+            message: text::from_pgrx(report.message()),
+            detail: report.detail().map(text::from_pgrx),
+            hint: report.hint().map(text::from_pgrx),
         };
         let mut error = if let Some(error) = payload.downcast_ref::<Self>() {
             error.clone()

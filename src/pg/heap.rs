@@ -1,9 +1,11 @@
 //! A relation whose pages are heap pages, and what a vacuum does to it as a whole.
 
+use super::deadlock::Pace;
 use super::error::Error;
-use super::relation::Relation;
-use super::{catalog, compat, lock_tag};
+use super::relation::{Relation, Wait};
+use super::{aging, catalog, compat, lock_tag};
 use crate::model::Block;
+use crate::model::aging::{Clock, OwnAges};
 use crate::model::heap_page::TUPLE_HEADER_SIZE;
 use crate::model::map::Counts;
 use crate::model::strategy::{self, IndexCleanup};
@@ -72,9 +74,22 @@ impl Heap {
         catalog::frozen_horizon(&self.form())
     }
 
-    /// The limits that `VACUUM` would use, and whether it would be aggressive.
-    pub fn cutoffs(&self, freeze: bool) -> (Cutoffs, bool) {
-        compat::cutoffs(self, if freeze { 0 } else { -1 })
+    /// `relallvisible`.
+    pub fn recorded_visible(&self) -> Block {
+        self.form().relallvisible as Block
+    }
+
+    /// The limits that `VACUUM` would use with these ages, and whether it would be aggressive.
+    pub fn cutoffs(&self, freeze: bool, own: OwnAges) -> (Cutoffs, bool) {
+        let ages = if freeze {
+            [0; 4]
+        } else if own == OwnAges::default() {
+            [-1; 4]
+        } else {
+            let Clock { xids, mxids, .. } = aging::clock(Some(self), own);
+            [xids.min_age(), xids.table_age(), mxids.min_age(), mxids.table_age()].map(|a| a as i32)
+        };
+        compat::cutoffs(self, ages)
     }
 
     /// The new `reltuples`, taking the pages that were not read to be as dense as before.
@@ -95,11 +110,7 @@ impl Heap {
 
     /// Rows deleted since the statistics were reset.
     pub fn deletes(&self) -> u64 {
-        // SAFETY: the entry, if there is one, lives until the transaction ends.
-        let entry = unsafe {
-            pg_sys::pgstat_fetch_stat_tabentry_ext(self.class.is_shared, self.oid()).as_ref()
-        };
-        entry.map_or(0, |entry| entry.tuples_deleted as u64)
+        self.counters().tuples_deleted as u64
     }
 
     /// Hold no lock on a heap page: this locks a page of the free space map.
@@ -173,11 +184,53 @@ pub struct Statistics {
 
 impl Statistics {
     /// Returns whether `relfrozenxid` moved. Not for parallel mode.
-    pub fn write(&self, relation: &Relation) -> bool {
-        let advanced = compat::write_statistics(relation, self);
+    pub fn write(&self, relation: &Relation, wait: Wait) -> bool {
+        let facts = || {
+            let form = relation.form();
+            (form.relpages, form.reltuples, form.relallvisible, catalog::frozen_horizon(&form))
+        };
+        let before = facts();
+        let advanced = wait.bound(Pace::Brisk, || compat::write_statistics(relation, self));
         // SAFETY: before 15.16 and its contemporaries, our own cache sees the row only after this.
         unsafe { pg_sys::CommandCounterIncrement() };
+        if self.has_index.is_none() && facts() != before {
+            announce(relation);
+        }
         advanced
+    }
+}
+
+/// Makes every backend drop its copies of the relation's `pg_class` row now.
+///
+/// Before 15.16 and its contemporaries, an in-place update says so only at the commit, and never
+/// after a rollback. In the caller's transaction our lock goes before that. The next holder could
+/// then write its stale copy back, and put `relfrozenxid` behind `datfrozenxid`.
+fn announce(relation: &Relation) {
+    use pg_sys::SysCacheIdentifier::{RELNAMENSP, RELOID};
+    use pg_sys::{
+        Datum, SharedInvalCatcacheMsg, SharedInvalRelcacheMsg, SharedInvalidationMessage,
+    };
+    let (form, none) = (relation.form(), Datum::from(0));
+    // SAFETY: each cache gets the keys that it is declared with. A needless message is harmless.
+    unsafe {
+        let row = |cache: u32, [first, second]: [Datum; 2]| SharedInvalidationMessage {
+            cc: SharedInvalCatcacheMsg {
+                id: cache as i8,
+                dbId: pg_sys::MyDatabaseId,
+                hashValue: pg_sys::GetSysCacheHashValue(cache as i32, first, second, none, none),
+            },
+        };
+        let entry = SharedInvalRelcacheMsg {
+            id: pg_sys::SHAREDINVALRELCACHE_ID as i8,
+            dbId: relation.read(|entry| entry.rd_lockInfo.lockRelId.dbId),
+            relId: relation.oid(),
+        };
+        let messages = [
+            row(RELOID, [relation.oid().into(), none]),
+            row(RELNAMENSP, [form.relname.data.as_ptr().into(), form.relnamespace.into()]),
+            SharedInvalidationMessage { rc: entry },
+        ];
+        pg_sys::SendSharedInvalidMessages(messages.as_ptr(), messages.len() as i32);
     }
 }
 
@@ -187,11 +240,11 @@ pub fn failsafe_is_due(cutoffs: &Cutoffs) -> bool {
 }
 
 /// Advances `datfrozenxid`, which lets the server cut its commit log.
-pub fn update_database_horizon() {
+pub fn update_database_horizon(wait: Wait) {
     // SAFETY: the server takes this lock and leaves it to the commit. Other vacuums wait for it,
     // and it guards only the function's own work, so it goes at once.
-    unsafe {
+    wait.bound(Pace::Brisk, || unsafe {
         pg_sys::vac_update_datfrozenxid();
         pg_sys::LockRelease(&lock_tag::database_horizon(), pg_sys::ExclusiveLock as _, false);
-    }
+    });
 }

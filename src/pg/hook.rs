@@ -3,10 +3,10 @@
 //! An error that crosses Rust code loses its context, position and object names. So whatever the
 //! server is to execute, it executes from `hook`, a frame that catches nothing and owns nothing.
 
-use super::error::entry;
-use super::settings::INTERCEPT_VACUUM;
+use super::error::{Code, Error, entry};
+use super::settings::{BYPASS_HOOKS, INTERCEPT_VACUUM};
 use super::statement::{Part, Statement};
-use super::{ffi, nested};
+use super::{ffi, nested, text};
 use once_cell::sync::OnceCell;
 use pgrx::pg_sys::{self, PlannedStmt, ProcessUtilityContext};
 use std::cell::Cell;
@@ -83,11 +83,35 @@ unsafe fn begin(plan: *mut PlannedStmt) -> bool {
         let Some(job) = CHAIN.get().and_then(|chain| (chain.begin)(statement)) else {
             return false;
         };
+        if let Some(library) = bypassed_library().filter(|_| !BYPASS_HOOKS.get()) {
+            Error::new(
+                Code::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+                format!("vacuum_ext leaves this VACUUM to the server, so that {library} sees it"),
+                "Put vacuum_ext before it in shared_preload_libraries, or set vacuum_ext.bypass_hooks.",
+            )
+            .notice();
+            return false;
+        }
         // What is left for it to refuse is a pipeline of the extended protocol.
         pg_sys::PreventInTransactionBlock(true, c"VACUUM".as_ptr());
         JOB.set(Some(job));
         true
     }
+}
+
+/// The library whose hook comes after ours. It would not see a statement that we take, and may
+/// have to audit it, as pgaudit does, or to widen it, as TimescaleDB does. Citus insists on that
+/// place, and what concerns it is passed on to it anyway.
+fn bypassed_library() -> Option<String> {
+    let next = CHAIN.get()?.next?;
+    // SAFETY: zeros are a valid answer, and the call replaces them or leaves them.
+    let path = unsafe {
+        let mut found: libc::Dl_info = std::mem::zeroed();
+        libc::dladdr(next as *const _, &mut found);
+        found.dli_fname.as_ref().map(|path| text::from_server(path))
+    };
+    let name = path.as_ref().and_then(|path| std::path::Path::new(path).file_stem()?.to_str());
+    Some(name.unwrap_or("another library").to_owned()).filter(|name| name != "citus")
 }
 
 /// Works until the server's turn, and sets the stage as it is for a statement of the client's.

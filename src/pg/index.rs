@@ -1,11 +1,13 @@
 //! An index, and the two calls into its access method.
 
+use super::brin::{self, Gaps};
 use super::buffer::Ring;
 use super::heap::Heap;
 use super::relation::{Lock, Relation, Unavailable, Wait};
-use super::{Oid, catalog, compat, error, settings};
+use super::{Oid, catalog, compat, error, ffi, settings};
 use crate::model::Block;
 use crate::model::offsets::Offset;
+use crate::model::past::IndexReads;
 use pgrx::pg_sys;
 use std::cell::Cell;
 use std::ffi::c_void;
@@ -27,6 +29,16 @@ impl Deref for Index {
     }
 }
 
+#[derive(Clone, Copy)]
+pub enum Backlog {
+    /// The pages of GIN's pending list, which every query reads.
+    Pending(u64),
+    /// The heap pages of which BRIN knows nothing.
+    Unsummarized(u64),
+    /// A B-tree has enough of them that the server would scan it to make them reusable.
+    DeletedPages,
+}
+
 /// What one call into an access method needs.
 #[derive(Clone, Copy)]
 pub struct Pass<'a> {
@@ -39,24 +51,19 @@ pub struct Pass<'a> {
 
 impl Index {
     /// Every index that inserts maintain, invalid ones included: each may point to a stub.
-    pub fn open_all(heap: &Heap) -> Vec<Index> {
-        Self::oids(heap).into_iter().map(Self::open).filter(Self::is_ready).collect()
-    }
-
-    /// The same for an inspection, which never waits. `None` if one of them is locked.
-    pub fn peek_at_all(heap: &Heap) -> Option<Vec<Index>> {
-        let opened =
-            Self::oids(heap).into_iter().map(|oid| Relation::open(oid, Lock::Inspect, Wait::No));
-        // So weak a lock on the table lets an index be dropped meanwhile.
+    /// `None` if one of them is locked, as `ALTER INDEX` does without locking the table.
+    pub fn open_all(table: &Relation, lock: Lock, wait: Wait) -> Option<Vec<Index>> {
+        let opened = Self::oids(table).into_iter().map(|oid| Relation::open(oid, lock, wait));
+        // An inspection's lock on the table is so weak that an index can be dropped meanwhile.
         let existing = opened.filter(|index| !matches!(index, Err(Unavailable::Dropped)));
         let all: Option<Vec<_>> = existing.map(|index| index.ok().map(Self::new)).collect();
         Some(all?.into_iter().filter(Self::is_ready).collect())
     }
 
-    fn oids(heap: &Heap) -> Vec<Oid> {
+    pub fn oids(table: &Relation) -> Vec<Oid> {
         // SAFETY: returns our own copy of a list of OIDs, or null for none.
         unsafe {
-            let list = pg_sys::RelationGetIndexList(heap.raw());
+            let list = pg_sys::RelationGetIndexList(table.raw());
             let length = list.as_ref().map_or(0, |list| list.length as usize);
             (0..length).map(|at| (*(*list).elements.add(at)).oid_value).collect()
         }
@@ -77,7 +84,7 @@ impl Index {
         Index { relation, own_stats: Cell::default() }
     }
 
-    fn method(&self) -> &pg_sys::IndexAmRoutine {
+    pub(super) fn method(&self) -> &pg_sys::IndexAmRoutine {
         // SAFETY: an open index has its method's table.
         unsafe { &*self.read(|entry| entry.rd_indam) }
     }
@@ -90,26 +97,76 @@ impl Index {
         self.form().relam == pg_sys::BTREE_AM_OID
     }
 
-    pub fn uses_work_mem(&self) -> bool {
-        self.method().amusemaintenanceworkmem
+    pub(super) fn is_brin(&self) -> bool {
+        self.form().relam == pg_sys::BRIN_AM_OID
     }
 
-    /// A cleanup may evaluate the index's expressions, as BRIN's does. Unless their functions are
-    /// declared parallel safe, they can fail in parallel mode, even in the leader.
-    pub fn may_clean_up_in_parallel_mode(&self) -> bool {
-        // The trees as they are stored: the cached ones are simplified, which runs users' code.
-        // SAFETY: an open index has its `pg_index` row, and both columns hold a tree as text.
-        [pg_sys::Anum_pg_index_indexprs, pg_sys::Anum_pg_index_indpred].into_iter().all(
-            |column| unsafe {
-                let (cache, mut is_null) = (pg_sys::SysCacheIdentifier::INDEXRELID, false);
-                let row = self.read(|entry| entry.rd_indextuple);
-                let text = pg_sys::SysCacheGetAttr(cache as _, row, column as _, &mut is_null);
-                is_null || {
-                    let tree = pg_sys::stringToNode(pg_sys::text_to_cstring(text.cast_mut_ptr()));
-                    pg_sys::max_parallel_hazard(tree.cast()) as u8 == pg_sys::PROPARALLEL_SAFE
+    pub fn is_partial(&self) -> bool {
+        self.stored_tree(pg_sys::Anum_pg_index_indpred).is_some()
+    }
+
+    /// The text of the index's expressions or of its predicate. The cached trees are simplified,
+    /// which runs users' code.
+    pub(super) fn stored_tree(&self, column: u32) -> Option<pg_sys::Datum> {
+        let (cache, mut is_null) = (pg_sys::SysCacheIdentifier::INDEXRELID, false);
+        let row = self.read(|entry| entry.rd_indextuple);
+        // SAFETY: an open index has its `pg_index` row.
+        let text = unsafe { pg_sys::SysCacheGetAttr(cache as _, row, column as _, &mut is_null) };
+        (!is_null).then_some(text)
+    }
+
+    /// What scans have read from these indexes. `None` if the server does not count it.
+    pub fn reads<'a>(indexes: impl Iterator<Item = &'a Index>) -> Option<IndexReads> {
+        let mut reads = IndexReads::default();
+        for counters in indexes.map(|index| index.counters()) {
+            reads.entries += counters.tuples_returned as u64;
+            reads.rows += counters.tuples_fetched as u64;
+        }
+        // SAFETY: reads a setting.
+        unsafe { pg_sys::pgstat_track_counts }.then_some(reads)
+    }
+
+    /// What a cleanup has to do even with no dead entry, as far as the index itself tells.
+    pub fn backlog(&self, heap_pages: Block) -> Option<Backlog> {
+        // SAFETY: the index is open, and each routine only reads a metapage of its own method.
+        let backlog = unsafe {
+            match self.form().relam {
+                pg_sys::GIN_AM_OID => {
+                    let mut stats = pg_sys::GinStatsData::default();
+                    pg_sys::ginGetStats(self.raw(), &mut stats);
+                    Backlog::Pending(stats.nPendingPages.into())
                 }
-            },
-        )
+                pg_sys::BRIN_AM_OID => Backlog::Unsummarized(Gaps::find(self, heap_pages).pages),
+                pg_sys::BTREE_AM_OID => {
+                    let is_due = ffi::guarded(|| ffi::_bt_vacuum_needs_cleanup(self.raw()));
+                    return is_due.then_some(Backlog::DeletedPages);
+                }
+                _ => return None,
+            }
+        };
+        Some(backlog).filter(|b| !matches!(b, Backlog::Pending(0) | Backlog::Unsummarized(0)))
+    }
+
+    /// Tells a B-tree at once of the pages that a bulk delete has left for a later vacuum to make
+    /// reusable. Its cleanup does that too, but a run may stop before then.
+    pub fn note_deleted_pages(&self, stats: &Stats) {
+        let pages = stats.pages_deleted.saturating_sub(stats.pages_free);
+        if pages > 0 && self.is_btree() {
+            // SAFETY: the index is open. The routine locks and logs the metapage itself.
+            unsafe { ffi::guarded(|| ffi::_bt_set_cleanup_info(self.raw(), pages)) };
+        }
+    }
+
+    /// Undoes the harm of a cleanup that was cut short, whoever ran it. Only BRIN's does any: the
+    /// server's other methods just leave work undone.
+    pub fn mend(&self, heap: &Heap) {
+        if self.is_brin() {
+            brin::remove_placeholders(self, heap.pages());
+        }
+    }
+
+    pub fn uses_work_mem(&self) -> bool {
+        self.method().amusemaintenanceworkmem
     }
 
     pub fn worker_may_delete(&self) -> bool {
@@ -160,6 +217,7 @@ impl Index {
     }
 
     pub fn clean_up(&self, pass: Pass, heap_rows: f64, is_estimate: bool) -> Option<Stats> {
+        self.mend(pass.heap);
         let mut info = self.info(pass);
         (info.num_heap_tuples, info.estimated_count) = (heap_rows, is_estimate);
         // SAFETY: the index is open.

@@ -7,14 +7,18 @@
 
 pub mod aging;
 pub mod analyze;
+mod brin;
 pub mod btree;
 pub mod buffer;
 pub mod call;
 pub mod catalog;
 pub mod citus;
 mod compat;
+pub mod deadlock;
 pub mod error;
+mod extension;
 mod ffi;
+pub mod free_space;
 pub mod heap;
 pub mod hook;
 pub mod index;
@@ -26,6 +30,7 @@ pub mod map_peek;
 pub mod names;
 mod nested;
 pub mod parallel;
+pub mod parallel_safety;
 pub mod processes;
 pub mod progress;
 pub mod prune;

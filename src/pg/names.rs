@@ -1,13 +1,12 @@
 //! Matches the names of relations with the server's regular expressions.
 
 use super::{Oid, text};
-use crate::model::pattern::Pattern;
+use crate::model::pattern::{Part, Pattern};
 use pgrx::pg_sys;
-use std::ffi::{CStr, CString};
 
 pub struct Name {
-    schema: CString,
-    table: CString,
+    pub schema: String,
+    pub table: String,
     is_on_search_path: bool,
 }
 
@@ -16,13 +15,13 @@ impl Name {
     pub fn of(relation: Oid) -> Option<Name> {
         // SAFETY: catalog lookups, each of which returns a C string or null.
         unsafe {
-            let copy = |name: *mut std::ffi::c_char| {
-                name.as_ref().map(|name| CStr::from_ptr(name).to_owned())
-            };
-            let table = copy(pg_sys::get_rel_name(relation))?;
-            let schema = copy(pg_sys::get_namespace_name(pg_sys::get_rel_namespace(relation)))?;
-            let is_on_search_path = pg_sys::RelnameGetRelid(table.as_ptr()) == relation;
-            Some(Name { schema, table, is_on_search_path })
+            let table = pg_sys::get_rel_name(relation);
+            let schema = pg_sys::get_namespace_name(pg_sys::get_rel_namespace(relation));
+            (!table.is_null() && !schema.is_null()).then(|| Name {
+                schema: text::from_server(schema),
+                table: text::from_server(table),
+                is_on_search_path: pg_sys::RelnameGetRelid(table) == relation,
+            })
         }
     }
 
@@ -32,12 +31,18 @@ impl Name {
     }
 }
 
-/// Raises the server's error if `expression` is not a regular expression.
-pub fn is_match(name: &CStr, expression: &str) -> bool {
-    let (operator, expression) = (Oid::from(pg_sys::F_TEXTREGEXEQ), text::to_server(expression));
+/// Raises the server's error if the part is not a regular expression.
+pub fn is_match(name: &str, part: &Part) -> bool {
+    let expression = match part {
+        Part::Any => return true,
+        Part::Exactly(wanted) => return name == wanted,
+        Part::Like { expression, .. } => expression,
+    };
+    let operator = Oid::from(pg_sys::F_TEXTREGEXEQ);
     // SAFETY: calls `text ~ text` with two values that are freed afterwards.
     unsafe {
-        let [name, expression] = [name, &expression].map(|s| pg_sys::cstring_to_text(s.as_ptr()));
+        let [name, expression] =
+            [name, expression].map(|s| pg_sys::cstring_to_text(text::to_server(s).as_ptr()));
         let collation = pg_sys::C_COLLATION_OID;
         let found =
             pg_sys::OidFunctionCall2Coll(operator, collation, name.into(), expression.into());

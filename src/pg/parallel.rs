@@ -1,7 +1,8 @@
 //! A leader, its workers, and the typed arrays that they share.
 
+use super::error::{self, Code, Error};
+use super::inject;
 use super::shared::Segment;
-use super::{error, inject};
 use pgrx::pg_sys;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::marker::PhantomData;
@@ -15,11 +16,11 @@ struct Prefix {
 }
 const _: () = assert!(size_of::<Prefix>() == ALIGNMENT);
 
-/// An area holds at most one array of each type. The key covers the library's version, so that a
-/// worker which loaded a newer file than its leader fails to find anything, and misreads nothing.
+/// An area holds at most one array of each type. The key covers the build, so that a worker which
+/// loaded another file than its leader finds nothing, and misreads nothing.
 fn key<T>() -> u64 {
     let mut hasher = DefaultHasher::new();
-    (env!("CARGO_PKG_VERSION"), std::any::type_name::<T>(), size_of::<T>()).hash(&mut hasher);
+    (env!("VACUUM_EXT_BUILD"), std::any::type_name::<T>()).hash(&mut hasher);
     // The server keeps the highest keys for itself.
     hasher.finish() >> 1
 }
@@ -193,6 +194,15 @@ pub unsafe fn dispatch(toc: *mut pg_sys::shm_toc, body: fn(Area, usize)) {
     // SAFETY: the segment stays mapped until the process exits, and with it the query's text.
     unsafe {
         error::entry(|| {
+            // The leader expects no worker, so the run goes on.
+            if pg_sys::shm_toc_lookup(toc, key::<QueryByte>(), true).is_null() {
+                return Error::new(
+                    Code::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+                    "a worker does not take part: it loaded another build of vacuum_ext than its leader",
+                    "The library has been replaced since this connection loaded it. Connect again.",
+                )
+                .warn();
+            }
             let area = Area(toc, PhantomData);
             pg_sys::debug_query_string = area.get::<QueryByte>().as_ptr().cast();
             let running = pg_sys::BackendState::STATE_RUNNING;

@@ -25,6 +25,16 @@ pub(super) fn entries() -> impl Iterator<Item = *mut pg_sys::PGPROC> {
     }
 }
 
+/// The lock for which a process is queued. As `entries`, it is safe in a signal handler.
+pub(super) fn awaited_lock(process: *mut pg_sys::PGPROC) -> Option<pg_sys::LOCKTAG> {
+    // SAFETY: the array of processes and the table of locks stay mapped for good, so even a
+    // stale pointer into them can be read.
+    unsafe {
+        let lock = (&raw const (*process).waitLock).read_volatile();
+        (!lock.is_null()).then(|| (&raw const (*lock).tag).read_volatile())
+    }
+}
+
 /// The processes of which there is something to tell.
 pub fn notable() -> Vec<Process> {
     const IGNORED: u8 = (pg_sys::PROC_IN_VACUUM | pg_sys::PROC_IN_LOGICAL_DECODING) as u8;

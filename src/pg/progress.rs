@@ -5,6 +5,7 @@ use super::heap::Heap;
 use pgrx::pg_sys;
 
 /// Slots that the server does not use. The view `vacuum_ext.progress` reads them, numbered from 1.
+const INDEX_SLOT: u32 = 15;
 const MARK_SLOT: u32 = 16;
 const WORKERS_SLOT: u32 = 17;
 const PERMILLE_SLOT: u32 = 18;
@@ -33,6 +34,8 @@ pub struct Amounts {
     pub index_rounds: u64,
     pub indexes: u64,
     pub indexes_done: u64,
+    /// The OID of an index that is being vacuumed now, or 0.
+    pub index: u32,
     pub dead_items: u64,
     pub dead_set_bytes: u64,
     pub dead_set_limit: u64,
@@ -69,6 +72,7 @@ impl Progress {
             (pg_sys::PROGRESS_VACUUM_HEAP_BLKS_SCANNED, amounts.pages_scanned),
             (pg_sys::PROGRESS_VACUUM_HEAP_BLKS_VACUUMED, amounts.pages_vacuumed),
             (pg_sys::PROGRESS_VACUUM_NUM_INDEX_VACUUMS, amounts.index_rounds),
+            (INDEX_SLOT, amounts.index.into()),
             (WORKERS_SLOT, amounts.workers),
             (PERMILLE_SLOT, amounts.permille),
             (REMAINING_MS_SLOT, amounts.remaining_ms.unwrap_or(u64::MAX)),

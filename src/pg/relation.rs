@@ -1,7 +1,9 @@
 //! An open, locked relation: what heaps and indexes have in common.
 
 use super::catalog::Class;
-use super::error::Code;
+use super::deadlock::{self, Pace};
+use super::error::{self, Code, Error};
+use super::transaction::{Permit, Transactions};
 use super::{Oid, compat, settings, transaction};
 use crate::model::Block;
 use pgrx::pg_sys;
@@ -22,40 +24,79 @@ pub enum Unavailable {
     Locked,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Wait {
     No,
     AtMost(Duration),
     /// As long as the server's own `lock_timeout` allows.
+    #[default]
     Yes,
 }
 
-fn acquire(oid: Oid, mode: pg_sys::LOCKMODE, wait: Wait) -> bool {
-    // SAFETY: locks by value.
-    let lock = || unsafe { pg_sys::LockRelationOid(oid, mode) };
-    // SAFETY: as above.
-    let try_lock = || unsafe { pg_sys::ConditionalLockRelationOid(oid, mode) };
-    match wait {
-        Wait::No => try_lock(),
-        Wait::Yes => {
-            lock();
-            true
+impl Lock {
+    pub(super) fn weakest_conflict(self) -> pg_sys::LOCKMODE {
+        (match self {
+            Lock::Inspect => pg_sys::AccessExclusiveLock,
+            Lock::Index => pg_sys::ShareLock,
+            Lock::Vacuum => pg_sys::ShareUpdateExclusiveLock,
+        }) as pg_sys::LOCKMODE
+    }
+
+    /// Takes the lock until the transaction ends. False if it is not to be had.
+    pub fn take(self, oid: Oid, wait: Wait) -> bool {
+        let mode = self as pg_sys::LOCKMODE;
+        // SAFETY: locks by value.
+        if unsafe { pg_sys::ConditionalLockRelationOid(oid, mode) } {
+            return true;
         }
-        Wait::AtMost(time) => {
-            // A subtransaction's locks pass to the transaction, from which we could not release
-            // this one. So it is taken in the name of the resource owner that is current now.
-            // SAFETY: variables of this process. The subtransaction's end restores the owner.
-            let owner = unsafe { pg_sys::CurrentResourceOwner };
-            let lock = || {
-                // SAFETY: as above.
-                unsafe { pg_sys::CurrentResourceOwner = owner };
-                lock();
-            };
-            try_lock()
-                || match transaction::attempt(|| settings::with_lock_timeout(time, lock)) {
-                    Err(error) if error.code != Code::ERRCODE_LOCK_NOT_AVAILABLE => error.raise(),
-                    result => result.is_ok(),
-                }
+        // A subtransaction's locks pass to the transaction, from which we could not release this
+        // one. So it is taken in the name of the resource owner that is current now.
+        // SAFETY: a variable of this process.
+        let owner = unsafe { pg_sys::CurrentResourceOwner };
+        let queue = || {
+            deadlock::let_others_look_first();
+            // SAFETY: locks by value. A subtransaction's end restores the owner.
+            deadlock::as_victim(Pace::Brisk, || unsafe {
+                pg_sys::CurrentResourceOwner = owner;
+                pg_sys::LockRelationOid(oid, mode);
+            });
+        };
+        let result = match wait {
+            Wait::No => return false,
+            Wait::Yes => error::catch(queue),
+            Wait::AtMost(time) => transaction::attempt(|| settings::with_lock_timeout(time, queue)),
+        };
+        let Err(error) = result else { return true };
+        // The caller's snapshot is what the other process waits for, and only an error ends it.
+        let is_callers = Permit::current_run() == Some(Transactions::Callers);
+        match error.code {
+            Code::ERRCODE_T_R_DEADLOCK_DETECTED if is_callers => gave_way(error).raise(),
+            _ if error.is_about_a_lock() && wait != Wait::Yes => false,
+            _ => error.raise(),
+        }
+    }
+}
+
+fn gave_way(deadlock: Error) -> Error {
+    let error = Error::new(
+        Code::ERRCODE_LOCK_NOT_AVAILABLE,
+        "vacuum_ext.vacuum gave up a lock whose holder waits for this statement",
+        "Use CALL vacuum_ext.run, which can wait for CREATE INDEX CONCURRENTLY without holding it up.",
+    );
+    Error { detail: deadlock.detail, ..error }
+}
+
+impl Wait {
+    /// Runs server code that may wait for a row of a catalog, as for an uncommitted `GRANT`.
+    /// A wait that outlasts this one, or is part of a deadlock, is an error.
+    pub fn bound<R>(self, pace: Pace, body: impl FnOnce() -> R) -> R {
+        /// The server takes some locks for an instant, and those must not fail.
+        const LEAST: Duration = Duration::from_millis(100);
+        let body = || deadlock::as_victim(pace, body);
+        match self {
+            Wait::Yes => body(),
+            Wait::No => settings::with_lock_timeout(LEAST, body),
+            Wait::AtMost(time) => settings::with_lock_timeout(time.max(LEAST), body),
         }
     }
 }
@@ -70,7 +111,7 @@ pub struct Relation {
 impl Relation {
     pub fn open(oid: Oid, lock: Lock, wait: Wait) -> Result<Self, Unavailable> {
         let mode = lock as pg_sys::LOCKMODE;
-        if !acquire(oid, mode, wait) {
+        if !lock.take(oid, wait) {
             return Err(Unavailable::Locked);
         }
         // SAFETY: the relation is opened under the lock, which is released if it is gone.
@@ -121,6 +162,15 @@ impl Relation {
         unsafe {
             pg_sys::RelationGetNumberOfBlocksInFork(self.raw, pg_sys::ForkNumber::MAIN_FORKNUM)
         }
+    }
+
+    /// Its cumulative statistics, which are all zero after a crash or a reset.
+    pub(super) fn counters(&self) -> pg_sys::PgStat_StatTabEntry {
+        // SAFETY: the entry, if there is one, is copied at once.
+        let entry = unsafe {
+            pg_sys::pgstat_fetch_stat_tabentry_ext(self.class.is_shared, self.oid()).as_ref()
+        };
+        entry.copied().unwrap_or_default()
     }
 
     pub fn is_temp(&self) -> bool {

@@ -7,6 +7,7 @@ use std::ffi::{CStr, CString};
 use std::time::Duration;
 
 pub static INTERCEPT_VACUUM: GucSetting<bool> = GucSetting::<bool>::new(false);
+pub static BYPASS_HOOKS: GucSetting<bool> = GucSetting::<bool>::new(false);
 pub static SPLIT_BTREES: GucSetting<bool> = GucSetting::<bool>::new(true);
 
 pub fn define() {
@@ -16,6 +17,14 @@ pub fn define() {
         c"VACUUM FULL, autovacuum and tables that are not heaps stay with the server's own code.",
         &INTERCEPT_VACUUM,
         GucContext::Userset,
+        GucFlags::default(),
+    );
+    GucRegistry::define_bool_guc(
+        c"vacuum_ext.bypass_hooks",
+        c"Intercepts VACUUM even if that hides it from libraries that were loaded earlier.",
+        c"When off, such a statement is left to them and to the server.",
+        &BYPASS_HOOKS,
+        GucContext::Suset,
         GucFlags::default(),
     );
     GucRegistry::define_bool_guc(
@@ -128,6 +137,13 @@ pub(super) fn save_overwritten() {
         let value = unsafe { CStr::from_ptr(pg_sys::GetConfigOption(name.as_ptr(), false, false)) };
         set(name, &CString::from(value), pg_sys::GucAction::GUC_ACTION_SAVE);
     }
+}
+
+/// How long a standby may take to report a newer horizon. Its own setting is not known here.
+pub fn feedback_interval() -> Duration {
+    const DEFAULT_SECONDS: i32 = 10;
+    // SAFETY: reads a setting.
+    Duration::from_secs(unsafe { pg_sys::wal_receiver_status_interval }.max(DEFAULT_SECONDS) as u64)
 }
 
 /// `None` if it is off.

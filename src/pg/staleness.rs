@@ -1,30 +1,49 @@
-//! Whether the planner's statistics for a table are out of date, by autovacuum's own rule.
+//! What the server knows of a table's changes since it was analyzed, and when it would analyze it.
 
 use super::heap::Heap;
-use super::{compat, settings};
+use super::{Oid, catalog, compat, ffi, settings};
+use crate::model::staleness::Rule;
+use crate::model::xid::Xid;
 use pgrx::pg_sys;
 
-/// `dead_rows` stands in for the count of changes if the server has lost that.
-pub fn needs_analyze(heap: &Heap, dead_rows: u64) -> bool {
-    if heap.class.is_toast || heap.oid() == pg_sys::StatisticRelationId {
-        return false;
-    }
-    let rows = heap.recorded_size().rows;
-    if rows < 0.0 && heap.pages() > 0 {
-        return true;
-    }
-    // SAFETY: the entry, if there is one, lives until the transaction ends.
-    let entry = unsafe {
-        pg_sys::pgstat_fetch_stat_tabentry_ext(heap.class.is_shared, heap.oid()).as_ref()
-    };
-    let (changes, analyses) = entry.map_or((0, 0), compat::changes_and_analyses);
-    let changes = if analyses == 0 { changes.max(dead_rows) } else { changes };
+/// `ANALYZE` passes over TOAST tables and `pg_statistic`.
+pub fn can_be_analyzed(heap: &Heap) -> bool {
+    !heap.class.is_toast && heap.oid() != pg_sys::StatisticRelationId
+}
 
-    let own = heap.options().map(|options| options.autovacuum);
-    let limit = |own: Option<f64>, setting| {
-        own.filter(|&own| own >= 0.0).unwrap_or_else(|| settings::number(setting))
-    };
-    let base = limit(own.map(|own| own.analyze_threshold.into()), c"autovacuum_analyze_threshold");
-    let scale = limit(own.map(|own| own.analyze_scale_factor), c"autovacuum_analyze_scale_factor");
-    changes as f64 > base + scale * rows.max(0.0)
+/// The rows changed since the last `ANALYZE`, and whether the count reaches back that far.
+pub fn counted_changes(heap: &Heap) -> (u64, bool) {
+    let (changes, analyses) = compat::changes_and_analyses(&heap.counters());
+    (changes, analyses > 0)
+}
+
+/// Autovacuum's thresholds, with the table's own in their place.
+pub fn rule(heap: Option<&Heap>) -> Rule {
+    let own = heap.and_then(Heap::options).map(|options| options.autovacuum);
+    let [rows, share] =
+        [own.map(|own| own.analyze_threshold.into()), own.map(|own| own.analyze_scale_factor)]
+            .map(|limit: Option<f64>| limit.filter(|&limit| limit >= 0.0));
+    Rule {
+        rows: rows.unwrap_or_else(|| settings::number(c"autovacuum_analyze_threshold")),
+        share: share.unwrap_or_else(|| settings::number(c"autovacuum_analyze_scale_factor")),
+        is_tables_own: rows.or(share).is_some(),
+    }
+}
+
+/// The transaction that last wrote the table's statistics, or those of its whole family.
+pub fn analyzed_by(table: Oid, with_children: bool) -> Option<Xid> {
+    let (index, now) = (ffi::StatisticRelidAttnumInhIndexId.into(), next_xid());
+    let mut writers = Vec::new();
+    // SAFETY: that is the catalog's row. Freezing leaves its raw `xmin` in place.
+    catalog::scan(pg_sys::StatisticRelationId, Some((index, table)), |row| unsafe {
+        let form: &pg_sys::FormData_pg_statistic = &*pg_sys::heap_tuple_get_struct(row);
+        let xmin = Xid((*(*row).t_data).t_choice.t_heap.t_xmin.into());
+        writers.extend((form.stainherit == with_children).then_some(xmin));
+    });
+    writers.into_iter().min_by_key(|xid| now.0.wrapping_sub(xid.0))
+}
+
+pub fn next_xid() -> Xid {
+    // SAFETY: reads the shared counter under its lock.
+    Xid(unsafe { pg_sys::ReadNextFullTransactionId() }.value as u32)
 }

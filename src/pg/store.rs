@@ -1,133 +1,156 @@
-//! The extension's own tables, each a short log for every relation.
+//! The extension's own rows, a short log for every relation.
 //!
 //! They are read and written as the server does its catalogs, without SQL. So no search path,
 //! trigger or isolation level has a say: under `SERIALIZABLE`, two runs that used SQL would make
-//! each other's commit fail. Nothing here waits for a lock or for another transaction.
+//! each other's commit fail. Nothing here waits for another transaction.
 
 use super::call::to_datum;
 use super::error::{Code, Error};
+use super::extension::NAME;
 use super::relation::{Lock, Relation, Wait};
-use super::{Oid, security, settings, text, transaction};
+use super::{Oid, lock_tag, security, settings, text, transaction};
 use pgrx::pg_sys::{self, Datum, ScanDirection};
 use serde_json::Value;
 use std::ffi::CStr;
 use std::ops::ControlFlow;
 
-const NAME: &CStr = c"vacuum_ext";
+/// Where a log is: in a materialized view or, until 0.1.0's SQL is updated, in a table.
+type Names = [&'static CStr; 2];
+const HISTORY: Names = [c"history_rows", c"saved_history"];
+const STATE: Names = [c"state_rows", c"saved_state"];
 
-/// Proof that the extension is installed, and that we act as its owner in a subtransaction.
+/// The logs, open for writing.
 pub struct Store {
-    extension: Oid,
-    lock: Lock,
+    pub history: Log,
+    pub state: Log,
+    run_id: Relation,
 }
 
 impl Store {
     /// `Ok(None)` in a database without the extension. A cancel is raised, and any other error
     /// is returned. Needs a snapshot that protects rows: not one of `each_vacuum`.
-    pub fn read<R>(body: impl FnOnce(&Store) -> R) -> Result<Option<R>, Error> {
-        Self::enter(Lock::Inspect, body)
+    pub fn read_state<R>(body: impl FnOnce(&Log) -> R) -> Result<Option<R>, Error> {
+        let Some(extension) = Extension::find() else { return Ok(None) };
+        unless_cancelled(|| Ok(Some(body(&extension.log(STATE, Lock::Inspect)?))))
     }
 
-    /// As `read`. Like `ANALYZE`, it writes in a read-only transaction too.
+    /// As `read_state`. Like `ANALYZE`, it writes in a read-only transaction too.
     pub fn write<R>(body: impl FnOnce(&Store) -> R) -> Result<Option<R>, Error> {
-        // The lock that an index takes is the one for changing rows.
-        Self::enter(Lock::Index, |store| {
-            // SAFETY: a variable of this process, which the subtransaction's end restores.
-            unsafe { pg_sys::XactReadOnly = false };
-            body(store)
-        })
-    }
-
-    fn enter<R>(lock: Lock, body: impl FnOnce(&Store) -> R) -> Result<Option<R>, Error> {
-        // Without the schema there is no extension, and this is the cheaper lookup.
-        // SAFETY: a catalog lookup by a C string.
-        if unsafe { pg_sys::get_namespace_oid(NAME.as_ptr(), true) } == pg_sys::InvalidOid {
-            return Ok(None);
-        }
+        let Some(extension) = Extension::find() else { return Ok(None) };
         let run = || {
+            // The lock that an index takes is the one for changing rows.
+            let store = Store {
+                run_id: extension.open(&[c"run_id"], Lock::Index)?,
+                history: extension.log(HISTORY, Lock::Index)?,
+                state: extension.log(STATE, Lock::Index)?,
+            };
+            [&store.history, &store.state].iter().for_each(|log| log.table.keep_lock());
+            // SAFETY: a variable of this process. After an error the abort restores it.
+            let was_read_only = unsafe { (&raw mut pg_sys::XactReadOnly).replace(false) };
+            let result = security::as_role(store.run_id.form().relowner, || body(&store));
             // SAFETY: as above.
-            let extension = unsafe { pg_sys::get_extension_oid(NAME.as_ptr(), true) };
-            let store = Store { extension, lock };
-            let owner = store.open(c"run_id", Lock::Inspect)?.form().relowner;
-            Some(security::as_role(owner, || body(&store)))
+            unsafe { pg_sys::XactReadOnly = was_read_only };
+            Ok(Some(result))
         };
-        // SAFETY: reads this process's state.
-        if unsafe { pg_sys::IsInParallelMode() } {
-            return Ok(None);
-        }
-        match transaction::attempt(run) {
-            Err(error) if error.code == Code::ERRCODE_QUERY_CANCELED => error.raise(),
-            result => result,
-        }
+        // By then the transaction has its XID, so only a failing disk can make the write fail.
+        if transaction::may_write_in_subtransaction() { unless_cancelled(run) } else { run() }
     }
 
-    /// `None` unless the relation is the extension's: anybody may create a schema of this name.
-    fn open(&self, name: &CStr, lock: Lock) -> Option<Relation> {
-        // SAFETY: catalog lookups by C strings and by value.
-        let (oid, extension) = unsafe {
-            let schema = pg_sys::get_namespace_oid(NAME.as_ptr(), true);
-            let oid = pg_sys::get_relname_relid(name.as_ptr(), schema);
-            (oid, pg_sys::getExtensionOfObject(pg_sys::RelationRelationId, oid))
-        };
-        (extension != pg_sys::InvalidOid && extension == self.extension).then(|| {
-            Relation::open(oid, lock, Wait::No).unwrap_or_else(|_| {
-                let message = format!("vacuum_ext.{} is locked", name.to_string_lossy());
-                let hint = "Look in pg_locks for who holds it.";
-                Error::new(Code::ERRCODE_LOCK_NOT_AVAILABLE, message, hint).raise()
-            })
-        })
-    }
-
-    fn require(&self, name: &CStr, lock: Lock) -> Relation {
-        self.open(name, lock).unwrap_or_else(|| altered(&name.to_string_lossy()).raise())
-    }
-
+    /// Not by `nextval`, which would change what `lastval` tells the caller.
     pub fn next_run_id(&self) -> i64 {
-        let sequence = self.require(c"run_id", Lock::Index);
-        let next = Oid::from(pg_sys::F_NEXTVAL);
-        // SAFETY: calls `nextval(regclass)`, which returns a bigint.
-        unsafe { pg_sys::OidFunctionCall1Coll(next, pg_sys::InvalidOid, sequence.oid().into()) }
-            .value() as i64
+        let (sequence, tag) =
+            (Datum::from(self.run_id.oid()), lock_tag::claim_on(&self.run_id.class));
+        let mode = pg_sys::ExclusiveLock as pg_sys::LOCKMODE;
+        // SAFETY: each function gets the types that it takes. Nothing waits under the lock.
+        unsafe {
+            pg_sys::LockAcquire(&tag, mode, false, false);
+            let last =
+                pgrx::direct_function_call(pg_sys::pg_sequence_last_value, &[Some(sequence)]);
+            let next: i64 = last.unwrap_or(0) + 1;
+            pgrx::direct_function_call::<i64>(
+                pg_sys::setval_oid,
+                &[Some(sequence), Some(next.into())],
+            );
+            pg_sys::LockRelease(&tag, mode, false);
+            next
+        }
     }
 
     /// The `xmin` that the rows get which are appended now.
     pub fn xid(&self) -> u32 {
-        // SAFETY: assigns the subtransaction its XID, as the first append would.
+        // SAFETY: assigns the (sub)transaction its XID, as the first append would.
         unsafe { pg_sys::GetCurrentTransactionId() }.into()
     }
+}
 
-    pub fn log(&self, name: &CStr) -> Log {
-        let table = self.require(name, self.lock);
-        if self.lock != Lock::Inspect {
-            table.keep_lock();
+fn unless_cancelled<R>(body: impl FnOnce() -> Result<R, Error>) -> Result<R, Error> {
+    match transaction::attempt(body) {
+        Err(error) if error.code == Code::ERRCODE_QUERY_CANCELED => error.raise(),
+        result => result?,
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Extension {
+    oid: Oid,
+    schema: Oid,
+}
+
+impl Extension {
+    /// `None` also in parallel mode, which allows no subtransaction.
+    fn find() -> Option<Self> {
+        let found = |oid: Oid| Some(oid).filter(|&oid| oid != pg_sys::InvalidOid);
+        // SAFETY: catalog lookups by a C string. The schema's is the cheaper, so it comes first.
+        unsafe {
+            let schema = found(pg_sys::get_namespace_oid(NAME.as_ptr(), true))?;
+            let oid = found(pg_sys::get_extension_oid(NAME.as_ptr(), true))?;
+            (!pg_sys::IsInParallelMode()).then_some(Self { oid, schema })
         }
-        // SAFETY: the table is open. The call for its indexes fills in the key's OID.
+    }
+
+    /// The first of `names` that is the extension's: anybody may create a schema of this name.
+    fn open(self, names: &[&CStr], lock: Lock) -> Result<Relation, Error> {
+        // SAFETY: catalog lookups by a C string and by value.
+        let member = |name: &&CStr| unsafe {
+            let oid = pg_sys::get_relname_relid(name.as_ptr(), self.schema);
+            let extension = pg_sys::getExtensionOfObject(pg_sys::RelationRelationId, oid);
+            (extension == self.oid).then_some(oid)
+        };
+        let relation = names.iter().find_map(member).map(|oid| Relation::open(oid, lock, Wait::No));
+        relation.and_then(Result::ok).ok_or_else(|| unusable(names[0]))
+    }
+
+    fn log(self, names: Names, lock: Lock) -> Result<Log, Error> {
+        let table = self.open(&names, lock)?;
+        // SAFETY: the table is open, and the list is our own copy.
         let (columns, key) = unsafe {
             let shape = pgrx::PgTupleDesc::from_pg_unchecked((*table.raw()).rd_att);
             let columns: Vec<_> = shape.iter().map(|c| (c.name().to_owned(), c.atttypid)).collect();
-            let indexes = pg_sys::RelationGetIndexList(table.raw());
             // The server's way to insert without SQL cannot maintain just any index.
-            let is_alone = indexes.as_ref().is_some_and(|list| list.length == 1);
-            (columns, is_alone.then(|| (*table.raw()).rd_pkindex))
+            let only = pg_sys::RelationGetIndexList(table.raw()).as_ref().filter(|l| l.length == 1);
+            (columns, only.map(|list| (*list.elements).oid_value))
         };
-        let key = key.and_then(|key| Relation::open(key, self.lock, Wait::No).ok());
+        // SAFETY: an open index has its `pg_index` row, which lists as many columns as it says.
+        let is_our_key = |key: &Relation| unsafe {
+            let row = &*key.read(|entry| entry.rd_index);
+            row.indisunique && row.indkey.values.as_slice(row.indnatts as usize) == [1, 2, 3]
+        };
+        let key = key.and_then(|key| Relation::open(key, lock, Wait::No).ok()).filter(is_our_key);
         let types = [pg_sys::OIDOID, pg_sys::INT8OID, pg_sys::INT8OID];
-        match key.filter(|_| columns.iter().map(|column| column.1).take(3).eq(types)) {
-            Some(key) => Log { key, table, columns },
-            None => altered(&name.to_string_lossy()).raise(),
-        }
+        let key = key.filter(|_| columns.iter().map(|column| column.1).take(3).eq(types));
+        Ok(Log { key: key.ok_or_else(|| unusable(names[0]))?, table, columns })
     }
 }
 
-fn altered(name: &str) -> Error {
+fn unusable(name: &CStr) -> Error {
     Error::new(
         Code::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
-        format!("vacuum_ext.{name} has been altered, or its index is locked"),
-        "Undo the change, or drop and create the extension.",
+        format!("vacuum_ext.{} is locked, or has been altered or dropped", name.to_string_lossy()),
+        "Look in pg_locks for who holds it. Else undo the change, or drop and create the extension.",
     )
 }
 
-/// A table whose first columns and primary key are `relid`, `number` and `run_id`.
+/// A relation whose first columns and unique key are `relid`, `number` and `run_id`.
 pub struct Log {
     key: Relation,
     table: Relation,
@@ -139,8 +162,7 @@ pub struct Entry<'a> {
     datums: Vec<Datum>,
     nulls: Vec<bool>,
     place: pg_sys::ItemPointerData,
-    /// The transaction that wrote the row in this cluster.
-    pub xmin: u32,
+    xmin: u32,
 }
 
 impl Entry<'_> {
@@ -154,6 +176,13 @@ impl Entry<'_> {
 
     pub fn run_id(&self) -> i64 {
         self.datums[2].value() as i64
+    }
+
+    /// Whether the row may have come from elsewhere than the transaction `xid` of this cluster.
+    /// Logical replication writes to a table, and nothing but we can write to a materialized view.
+    pub fn may_be_copy(&self, xid: Option<u64>) -> bool {
+        let is_table = self.log.table.form().relkind as u8 == pg_sys::RELKIND_RELATION;
+        is_table && xid != Some(self.xmin.into())
     }
 
     /// The value of a `jsonb` column. Null if it has none that we can read.
@@ -290,7 +319,7 @@ impl Log {
 /// Marks a heap as being looked after until the transaction ends. False if somebody else has.
 /// It is not a lock on the heap, so asking makes no run yield.
 pub fn try_claim(heap: &super::catalog::Class) -> bool {
-    let tag = super::lock_tag::claim_on(heap);
+    let tag = lock_tag::claim_on(heap);
     // SAFETY: locks by value.
     let result = unsafe { pg_sys::LockAcquire(&tag, pg_sys::ExclusiveLock as _, false, true) };
     result != pg_sys::LockAcquireResult::LOCKACQUIRE_NOT_AVAIL

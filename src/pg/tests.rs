@@ -151,7 +151,7 @@ mod tests {
 
     /// Surveys first, since the server's verdicts set hints. Returns those, with their offsets.
     fn compare(heap: &Heap, page: &Locked<Shared>, oldest: Xid) -> Vec<(Offset, u32)> {
-        let mut cutoffs: Cutoffs = heap.cutoffs(false).0;
+        let mut cutoffs: Cutoffs = heap.cutoffs(false, Default::default()).0;
         cutoffs.oldest.xid = oldest;
         let mut survey = Survey::new(cutoffs, oldest);
         XactLog::new(heap).survey(heap, page, &mut survey);

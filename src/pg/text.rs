@@ -1,41 +1,66 @@
-//! Moves text between Rust's UTF-8 and the database's encoding.
+//! Carries the server's text in Rust's strings, and back, without loss.
+//!
+//! Nothing is converted, since not every byte of every encoding has a place in Unicode. Unless the
+//! database is in UTF-8, each byte travels as the character of its own number. Our own words are
+//! ASCII, which all server encodings share.
 
 use pgrx::pg_sys::{self, pg_enc};
 use std::ffi::{CStr, CString, c_char};
 
-const UTF8: i32 = pg_enc::PG_UTF8 as i32;
+/// How much of a user's text a message repeats, in bytes.
+const EXCERPT: usize = 80;
 
-/// In `SQL_ASCII` bytes have no declared meaning, so there is nothing to convert.
-fn needs_conversion(bytes: &[u8]) -> bool {
+fn is_utf8() -> bool {
     // SAFETY: reads a setting of this process.
-    let encoding = unsafe { pg_sys::GetDatabaseEncoding() };
-    !bytes.is_ascii() && encoding != UTF8 && encoding != pg_enc::PG_SQL_ASCII as i32
+    unsafe { pg_sys::GetDatabaseEncoding() == pg_enc::PG_UTF8 as i32 }
+}
+
+pub(super) fn from_bytes(bytes: &[u8]) -> String {
+    match bytes.is_ascii() || is_utf8() {
+        true => String::from_utf8_lossy(bytes).into_owned(),
+        false => bytes.iter().copied().map(char::from).collect(),
+    }
 }
 
 /// # Safety
 /// `text` is a C string in the database's encoding.
 pub(super) unsafe fn from_server(text: *const c_char) -> String {
-    // SAFETY: the caller's promise. The conversion returns a C string.
-    unsafe {
-        let mut text = CStr::from_ptr(text);
-        if needs_conversion(text.to_bytes()) {
-            let length = text.count_bytes() as i32;
-            text = CStr::from_ptr(pg_sys::pg_server_to_any(text.as_ptr(), length, UTF8));
-        }
-        text.to_string_lossy().into_owned()
+    // SAFETY: the caller's promise.
+    from_bytes(unsafe { CStr::from_ptr(text) }.to_bytes())
+}
+
+/// For the text of an error that pgrx has caught, which it reads as UTF-8 whatever it is.
+pub(super) fn from_pgrx(text: &str) -> String {
+    match text.contains(char::REPLACEMENT_CHARACTER) {
+        true => ascii_only(text),
+        false => from_bytes(text.as_bytes()),
     }
 }
 
+pub(super) fn ascii_only(text: &str) -> String {
+    text.replace(|character: char| !character.is_ascii(), "?")
+}
+
 pub(super) fn to_server(text: &str) -> CString {
-    // What was not valid UTF-8 on its way in may have no place in the database's encoding.
-    let text = text.replace(['\0', char::REPLACEMENT_CHARACTER], "?");
-    let text = CString::new(text).expect("NULs were replaced");
-    if !needs_conversion(text.to_bytes()) {
-        return text;
+    let bytes = match text.is_ascii() || is_utf8() {
+        true => text.as_bytes().to_vec(),
+        false => text.chars().map(|character| u8::try_from(character).unwrap_or(b'?')).collect(),
+    };
+    CString::new(bytes).expect("the server's text has no NUL")
+}
+
+/// The start of a user's text, for a message.
+pub(super) fn excerpt(bytes: &[u8]) -> String {
+    if bytes.len() <= EXCERPT {
+        return from_bytes(bytes);
     }
-    // SAFETY: converts a C string of the given length, and returns one.
-    unsafe {
-        CStr::from_ptr(pg_sys::pg_any_to_server(text.as_ptr(), text.count_bytes() as i32, UTF8))
-            .to_owned()
-    }
+    // SAFETY: reads no further than the length that it is given.
+    let end =
+        unsafe { pg_sys::pg_mbcliplen(bytes.as_ptr().cast(), bytes.len() as _, EXCERPT as _) };
+    from_bytes(&bytes[..end as usize]) + "..."
+}
+
+/// As `excerpt`, for text that has been read already.
+pub fn shorten(text: &str) -> String {
+    excerpt(to_server(text).as_bytes())
 }

@@ -98,6 +98,8 @@ impl Drop for Throttle {
 pub enum Awaiting {
     /// The class of its own that this wait has in every version.
     BufferPin = 0x0400_0000,
+    /// Another process or a standby, which needs a moment.
+    Neighbour = pg_sys::PG_WAIT_EXTENSION,
     TruncationLock = pg_sys::WaitEventTimeout::WAIT_EVENT_VACUUM_TRUNCATE,
 }
 

@@ -153,8 +153,23 @@ impl Transactions {
     }
 }
 
+/// Whether another subtransaction may take an XID. Past 64 of them in one transaction, every
+/// snapshot in the cluster has to consult `pg_subtrans`. The caller may need some too.
+pub fn may_write_in_subtransaction() -> bool {
+    const OUR_SHARE: u8 = 16;
+    // SAFETY: only this process changes its own count.
+    unsafe { (*pg_sys::MyProc).subxidStatus.count < OUR_SHARE }
+}
+
 /// Runs `body` in a subtransaction, which an error aborts. Not for parallel mode.
+///
+/// On a standby the error is raised: inside a subtransaction, a conflict with recovery would end
+/// the connection and not just the statement.
 pub fn attempt<R>(body: impl FnOnce() -> R) -> Result<R, Error> {
+    // SAFETY: reads shared state.
+    if unsafe { pg_sys::RecoveryInProgress() } {
+        return Ok(body());
+    }
     // SAFETY: the subtransaction ends on both paths, and the caller's memory context and
     // resource owner come back.
     unsafe {

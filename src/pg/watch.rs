@@ -5,8 +5,8 @@
 //! Both set the same flag, so the signal of a user's cancel is noted on its way to the server.
 
 use super::error::{Code, Error};
-use super::relation::Relation;
-use super::{check_for_interrupts, ffi, inject, processes, transaction};
+use super::relation::{Lock, Relation};
+use super::{Oid, check_for_interrupts, ffi, inject, processes, transaction};
 use once_cell::sync::Lazy;
 use pgrx::pg_sys;
 use std::ffi::c_int;
@@ -68,11 +68,9 @@ impl State {
     /// Takes no lock, as a signal handler may not. A torn reading costs one needless or one
     /// late stop, and nothing else.
     fn find_waiter(&self) -> Option<i32> {
-        // SAFETY: the array of processes and the table of locks stay mapped for good, so even a
-        // stale pointer into them can be read.
+        // SAFETY: the array of processes stays mapped, and each field is one aligned word.
         processes::entries().find_map(|process| unsafe {
-            let lock = (&raw const (*process).waitLock).read_volatile();
-            let tag = (!lock.is_null()).then(|| (&raw const (*lock).tag).read_volatile())?;
+            let tag = processes::awaited_lock(process)?;
             let mode = (&raw const (*process).waitLockMode).read_volatile();
             let flags = (&raw const (*process).statusFlags).read_volatile();
             let is_ours = u32::from(tag.locktag_type) == pg_sys::LockTagType::LOCKTAG_RELATION
@@ -146,18 +144,18 @@ pub struct Watch {
 }
 
 impl Watch {
-    /// With `yields`, a backend that waits for `heap` or one of `indexes` stops the run.
-    pub fn start<'a>(
+    /// With `yields`, a backend that waits for `heap`, or for one of the other relations that we
+    /// hold locks on, stops the run.
+    pub fn start(
         deadline: Option<Instant>,
         yields: bool,
         heap: &Relation,
-        indexes: impl IntoIterator<Item = &'a Relation>,
+        others: impl IntoIterator<Item = (Oid, Lock)>,
     ) -> Self {
-        let lock = |relation: &Relation, mode: u32| (relation.oid().to_u32(), mode as i32);
-        let indexes = indexes.into_iter().map(|index| lock(index, pg_sys::ShareLock));
+        let held = others.into_iter().chain([(heap.oid(), Lock::Vacuum)]);
         let state = std::rc::Rc::new(State {
             deadline,
-            locks: indexes.chain([lock(heap, pg_sys::ShareUpdateExclusiveLock)]).collect(),
+            locks: held.map(|(oid, lock)| (oid.to_u32(), lock.weakest_conflict())).collect(),
             database: heap.read(|entry| entry.rd_lockInfo.lockRelId.dbId).to_u32(),
             yields: AtomicBool::new(yields),
             waiter: AtomicI32::new(0),

@@ -2,7 +2,7 @@
 
 use crate::engine::{Options, Outcome, Report};
 use crate::model::Block;
-use crate::model::strategy::Memory;
+use crate::model::past::Past;
 use crate::model::xid::{Horizon, Mxid, Xid};
 use crate::pg::Oid;
 use crate::pg::heap::Heap;
@@ -10,14 +10,13 @@ use crate::pg::store::{self, Entry, Log, Store};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use std::collections::HashMap;
-use std::ffi::CStr;
 
-pub(super) const TABLE: &CStr = c"saved_state";
 /// Changes when a field changes its meaning. Fields may be added without that: unknown ones are
 /// passed over, and state of another format is as good as none.
 const FORMAT: u32 = 1;
 /// The row's own `xmin`. A subscriber that began as a physical copy has the same cluster ID and
 /// files as its publisher, but a replicated row tells of freezing that never happened there.
+/// Only the table of 0.1.0 can be replicated.
 const WRITTEN_BY: &str = "written_by";
 
 /// The row that stores what `State::changes` gave.
@@ -31,7 +30,8 @@ pub(super) fn row(changes: &Value, store: &Store) -> Value {
 struct Saved {
     format: u32,
     file: File,
-    memory: Option<Memory>,
+    #[serde(flatten)]
+    past: Past,
     pass: Option<Pass>,
 }
 
@@ -43,8 +43,8 @@ struct File {
 }
 
 impl File {
-    fn of(heap: &Heap) -> Self {
-        Self { cluster: store::cluster_id(), filenode: heap.filenode() }
+    fn of(filenode: u32) -> Self {
+        Self { cluster: store::cluster_id(), filenode }
     }
 }
 
@@ -87,7 +87,7 @@ pub struct State {
 impl State {
     fn read(entry: &Entry) -> Self {
         let json = entry.json("state");
-        let is_copy = json[WRITTEN_BY] != entry.xmin;
+        let is_copy = entry.may_be_copy(json[WRITTEN_BY].as_u64());
         let saved = serde_json::from_value::<Saved>(json).ok();
         let mut stored = saved.filter(|saved| saved.format == FORMAT).unwrap_or_default();
         stored.pass.take_if(|_| is_copy);
@@ -97,13 +97,32 @@ impl State {
     /// What to store, unless that is what is stored.
     pub(super) fn changes(&self) -> Option<Value> {
         let Self { stored, now } = self;
-        let is_empty = |saved: &Saved| saved.memory.is_none() && saved.pass.is_none();
+        let is_empty = |saved: &Saved| saved.past == Past::default() && saved.pass.is_none();
         (now != stored && !(is_empty(now) && is_empty(stored)))
             .then(|| serde_json::to_value(now).expect("state is plain data"))
     }
 
-    pub fn memory(&self, heap: &Heap) -> Option<&Memory> {
-        self.now.memory.as_ref().filter(|_| self.now.file == File::of(heap))
+    pub fn past(&self, heap: &Heap) -> Past {
+        let is_current = self.now.file == File::of(heap.filenode());
+        if is_current { self.now.past.clone() } else { Past::default() }
+    }
+
+    /// A job has passed the heap over, though it may have work.
+    pub fn put_off(&mut self, filenode: u32) {
+        self.follow(filenode);
+        self.now.past.put_off += 1;
+    }
+
+    /// Until `learn` hears otherwise, the run that begins now has not finished.
+    pub fn begin(&mut self) {
+        self.now.past.is_unfinished = true;
+    }
+
+    fn follow(&mut self, filenode: u32) {
+        let file = File::of(filenode);
+        if self.now.file != file {
+            self.now = Saved { format: FORMAT, file, ..Saved::default() };
+        }
     }
 
     /// Where an unfinished pass stopped. Only under the lock can one tell if that still holds.
@@ -113,10 +132,7 @@ impl State {
 
     /// Forgets what no longer holds. The vacuum's lock keeps the rest true.
     pub fn check_against(&mut self, heap: &Heap) {
-        let file = File::of(heap);
-        if self.now.file != file {
-            self.now = Saved { format: FORMAT, file, ..Saved::default() };
-        }
+        self.follow(heap.filenode());
         self.now.pass.take_if(|pass| {
             pass.began_under != WideHorizon::new(heap.frozen_horizon())
                 || pass.next_block >= heap.pages()
@@ -141,9 +157,15 @@ impl State {
 
     /// Takes in what a run found. `window` is what `open_window` gave, if it was called.
     pub fn learn(&mut self, report: &mut Report, window: Option<Pass>) {
+        let past = &mut self.now.past;
+        if report.ends_pass && report.outcome == Outcome::Done {
+            past.is_unfinished = false;
+            past.put_off = if report.lp_dead_left > 0 { past.put_off + 1 } else { 0 };
+            past.index_pages_to_recycle = report.index_pages_to_recycle;
+        }
         if let Some(memory) = report.memory.take() {
             // Without an index there is no strategy to choose.
-            self.now.memory = Some(memory).filter(|memory| !memory.indexes.is_empty());
+            past.memory = Some(memory).filter(|memory| !memory.indexes.is_empty());
             self.now.pass.take_if(|_| report.outcome == Outcome::Done);
         }
         if let Some(pass) = window {
@@ -194,13 +216,12 @@ impl States {
     }
 
     fn read(find: impl FnOnce(&Log) -> Vec<(Oid, State)>) -> Self {
-        let found = Store::read(|store| find(&store.log(TABLE)));
+        let found = Store::read_state(find);
         Self(found.ok().flatten().unwrap_or_default().into_iter().collect())
     }
 
-    /// What the strategy would go by.
-    pub fn memory(&self, heap: &Heap) -> Option<&Memory> {
-        self.get(heap.oid())?.memory(heap)
+    pub fn past(&self, heap: &Heap) -> Past {
+        self.get(heap.oid()).map(|state| state.past(heap)).unwrap_or_default()
     }
 
     pub fn get(&self, heap: Oid) -> Option<&State> {

@@ -3,7 +3,6 @@
 use crate::api::arguments::{RING_KB, Request, WORKERS};
 use crate::engine::Options;
 use crate::model::strategy::IndexCleanup;
-use crate::pg::relation::Wait;
 use crate::pg::settings;
 use crate::pg::statement::{Statement, Value};
 
@@ -11,6 +10,8 @@ use crate::pg::statement::{Statement, Value};
 pub struct Orders {
     pub request: Request,
     pub process_main: bool,
+    /// As in core, this is about the lock of the table that is named, and no other.
+    pub skip_locked: bool,
     pub skip_database_stats: bool,
 }
 
@@ -40,14 +41,9 @@ impl Orders {
                 _ => return None,
             }
         }
-        let lock_wait = if skip_locked { Wait::No } else { Wait::Yes };
-        let request = Request { options, lock_wait, process_toast, and_analyze };
+        let request = Request { options, process_toast, and_analyze };
         let is_ours = !full && !only_database_stats && (and_analyze || !statement.has_columns());
-        is_ours.then_some(Self { request, process_main, skip_database_stats })
-    }
-
-    pub fn skip_locked(&self) -> bool {
-        self.request.lock_wait == Wait::No
+        is_ours.then_some(Self { request, process_main, skip_locked, skip_database_stats })
     }
 
     pub fn asks_for_workers(&self) -> bool {

@@ -1,12 +1,14 @@
-//! Which heaps a job is about: the arguments `tables` and `exclude`.
+//! Which tables a job is about: the arguments `tables` and `exclude`.
 
 use crate::inspect::heaps;
-use crate::model::pattern::Pattern;
+use crate::model::pattern::{NameIndex, Part, Pattern};
 use crate::pg::call::Call;
-use crate::pg::catalog::{Class, Target};
+use crate::pg::catalog::{self, Class, Kind, Target};
 use crate::pg::error::{Code, Error};
 use crate::pg::names::{self, Name};
-use crate::pg::{Oid, check_for_interrupts, transaction};
+use crate::pg::transaction::{attempt, in_scratch_memory};
+use crate::pg::{Oid, check_for_interrupts, security, text};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 /// One argument's patterns, each with its text.
 struct Patterns {
@@ -17,6 +19,13 @@ struct Patterns {
 pub struct Selection {
     tables: Patterns,
     exclude: Patterns,
+}
+
+#[derive(Default)]
+pub struct Selected {
+    pub heaps: Vec<Target>,
+    /// The tables that have partitions or inheritance children.
+    pub parents: Vec<Oid>,
 }
 
 impl Selection {
@@ -30,20 +39,61 @@ impl Selection {
         Self { tables, exclude: Patterns::parse(call, "exclude", "none") }
     }
 
-    /// A heap goes by its table's name, and by those of the tables that it is a partition of.
-    pub fn heaps(&self) -> Vec<Target> {
-        let names = |target: &Target| {
-            let parent = |table: &Oid| Class::find(*table)?.partition_of();
-            let tables = std::iter::successors(Some(target.right_on), parent);
-            transaction::in_scratch_memory(|| tables.filter_map(Name::of).collect())
+    /// A heap goes by its table's name, and by those of the tables that it descends from.
+    /// `None` if the time ran out first.
+    pub fn select(&self, is_late: &dyn Fn() -> bool) -> Option<Selected> {
+        let (mut heaps, tree) = (heaps::of_database(), Tree::read());
+        let tables = closure(heaps.iter().map(|heap| heap.right_on), &tree.parents);
+        let named = |&oid: &Oid| Some((oid, in_scratch_memory(|| Name::of(oid))?));
+        let names: Vec<(Oid, Name)> = tables.iter().filter_map(named).collect();
+        let index = NameIndex::new(names.iter().map(|(_, name)| (&*name.schema, &*name.table)));
+        let find = |patterns: &Patterns| {
+            Some(closure(patterns.find(&names, &index, is_late)?, &tree.children))
         };
-        let heaps = heaps::of_database();
-        let names: Vec<Vec<Name>> = heaps.iter().map(names).collect();
-        let verdicts = self.tables.find(&names).into_iter().zip(self.exclude.find(&names));
-        let chosen =
-            heaps.into_iter().zip(verdicts).filter(|(_, (named, excluded))| named & !excluded);
-        chosen.map(|(heap, _)| heap).collect()
+        let chosen = &find(&self.tables)? - &find(&self.exclude)?;
+        heaps.retain(|heap| chosen.contains(&heap.right_on));
+
+        let is_ours = |class: Class| {
+            let is_table = !matches!(class.kind, Kind::Other(_)) && !class.is_others_temp;
+            is_table && security::may_vacuum(&class)
+        };
+        let parents = chosen.iter().filter(|&table| tree.children.contains_key(table));
+        let parents =
+            parents.filter(|&&oid| in_scratch_memory(|| Class::find(oid).is_some_and(is_ours)));
+        let parents: BTreeSet<u32> = parents.map(|oid| oid.to_u32()).collect();
+        Some(Selected { heaps, parents: parents.into_iter().map(Oid::from).collect() })
     }
+}
+
+type Links = HashMap<Oid, Vec<Oid>>;
+
+/// `pg_inherits`, both ways.
+#[derive(Default)]
+struct Tree {
+    parents: Links,
+    children: Links,
+}
+
+impl Tree {
+    fn read() -> Self {
+        let mut tree = Self::default();
+        for (child, parent) in catalog::inheritance() {
+            tree.parents.entry(child).or_default().push(parent);
+            tree.children.entry(parent).or_default().push(child);
+        }
+        tree
+    }
+}
+
+/// The tables, and all that their links lead to.
+fn closure(tables: impl IntoIterator<Item = Oid>, links: &Links) -> HashSet<Oid> {
+    let (mut found, mut next) = (HashSet::new(), Vec::from_iter(tables));
+    while let Some(table) = next.pop() {
+        if found.insert(table) {
+            next.extend(links.get(&table).into_iter().flatten());
+        }
+    }
+    found
 }
 
 impl Patterns {
@@ -51,7 +101,7 @@ impl Patterns {
         let example = format!("Write {argument} => '{{orders, sales.*}}', say");
         let given =
             call.texts(argument).and_then(|list| list.into_iter().collect::<Option<Vec<_>>>());
-        let Some(given) = given else {
+        let Some(mut given) = given else {
             Error::new(
                 Code::ERRCODE_NULL_VALUE_NOT_ALLOWED,
                 format!("{argument} cannot be NULL, nor hold a NULL"),
@@ -59,26 +109,37 @@ impl Patterns {
             )
             .raise()
         };
-        let parse = |text: String| match compile(&text) {
-            Ok(pattern) => (text, pattern),
+        given.sort_unstable();
+        given.dedup();
+        let parse = |given: String| match compile(&given) {
+            Ok(pattern) => (text::shorten(&given), pattern),
             Err(why) => {
                 let hint = format!("{example}. Double quotes make any character an ordinary one.");
-                Error::bad_argument(format!("\"{text}\" is not a pattern: {why}"), hint).raise()
+                let message = format!("\"{}\" is not a pattern: {why}", text::shorten(&given));
+                Error::bad_argument(message, hint).raise()
             }
         };
         Self { argument, list: given.into_iter().map(parse).collect() }
     }
 
-    /// For each heap, whether one of its names matches. It takes a pattern at a time, because the
-    /// server keeps only a few compiled.
-    fn find(&self, heaps: &[Vec<Name>]) -> Vec<bool> {
-        let mut found = vec![false; heaps.len()];
+    /// It takes a pattern at a time, because the server keeps only a few compiled.
+    fn find(
+        &self,
+        names: &[(Oid, Name)],
+        index: &NameIndex,
+        is_late: &dyn Fn() -> bool,
+    ) -> Option<HashSet<Oid>> {
+        let mut found = HashSet::new();
         for (text, pattern) in &self.list {
             let mut is_used = false;
-            for (names, found) in heaps.iter().zip(&mut found) {
+            for (oid, name) in index.candidates(pattern).map(|at| &names[at]) {
                 check_for_interrupts();
-                if names.iter().any(|name| name.matches(pattern)) {
-                    (*found, is_used) = (true, true);
+                if is_late() {
+                    return None;
+                }
+                if !(is_used && found.contains(oid)) && name.matches(pattern) {
+                    found.insert(*oid);
+                    is_used = true;
                 }
             }
             if !is_used {
@@ -90,14 +151,15 @@ impl Patterns {
                 .warn();
             }
         }
-        found
+        Some(found)
     }
 }
 
 fn compile(text: &str) -> Result<Pattern, String> {
+    check_for_interrupts();
     let pattern = Pattern::parse(text)?;
-    for expression in pattern.schema.iter().chain([&pattern.table]) {
-        match transaction::attempt(|| names::is_match(c"", expression)) {
+    for part in pattern.parts().filter(|part| matches!(part, Part::Like { .. })) {
+        match attempt(|| names::is_match("", part)) {
             Err(error) if error.code == Code::ERRCODE_INVALID_REGULAR_EXPRESSION => {
                 return Err(error.message);
             }

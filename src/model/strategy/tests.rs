@@ -1,5 +1,6 @@
 use super::Strategy;
 use super::*;
+use crate::model::past::IndexMemory;
 use proptest::prelude::*;
 use proptest::strategy::Strategy as Draw;
 
@@ -7,7 +8,7 @@ use proptest::strategy::Strategy as Draw;
 #[derive(Clone, Debug)]
 struct Table {
     facts: Facts<'static>,
-    indexes: Vec<IndexMemory>,
+    indexes: Vec<IndexNow>,
     memory: Option<Memory>,
 }
 
@@ -32,11 +33,15 @@ impl Table {
         }
         let mut next = Memory { stubs_left: self.facts.stubs, ..Memory::default() };
         for (&index, &is_clean) in self.indexes.iter().zip(&decision.indexes) {
-            before.carry(index, is_clean, &mut next);
+            before.carry(index, is_clean, Some(Spread::Scattered), &mut next);
         }
         self.memory = Some(next);
         decision
     }
+}
+
+fn plain_btree(filenode: u32, pages: u32) -> IndexNow {
+    IndexNow { filenode, pages, is_plain_btree: true }
 }
 
 prop_compose! {
@@ -50,15 +55,19 @@ prop_compose! {
         let stubs = stub_pages * u64::from(per_page);
         let sized = |then: bool| Vec::from_iter(sizes.iter().zip(1..).map(|(size, filenode)| {
             let share = size.0 * if then { size.1 } else { 1.0 };
-            IndexMemory { filenode, pages: (f64::from(pages) * share) as u32 + 1 }
+            plain_btree(filenode, (f64::from(pages) * share) as u32 + 1)
         }));
+        let known = |IndexNow { filenode, pages, .. }| {
+            IndexMemory { filenode, pages, spread: Some(Spread::Scattered) }
+        };
+        let (indexes, reads) = (sized(true).into_iter().map(known).collect(), Some(Default::default()));
         let stubs_left = (stubs as f64 * old_share) as u64;
         Table {
             facts: Facts {
-                pages, stubs, stub_pages, fullest_page: per_page, capacity, ..Facts::default()
+                pages, stubs, stub_pages, fullest_page: per_page, capacity, reads, ..Facts::default()
             },
             indexes: sized(false),
-            memory: is_known.then(|| Memory { stubs_left, indexes: sized(true), ..Memory::default() }),
+            memory: is_known.then(|| Memory { stubs_left, indexes, ..Memory::default() }),
         }
     }
 }
@@ -104,7 +113,7 @@ proptest! {
     }
 
     #[test]
-    fn auto_reaps_in_doubt_and_when_stubs_do_harm(table in tables(), harm in 0..6) {
+    fn auto_reaps_in_doubt_and_when_stubs_do_harm(table in tables(), harm in 0..10) {
         let mut table = table;
         prop_assume!(!table.is_bypassed());
         let facts = &mut table.facts;
@@ -114,8 +123,30 @@ proptest! {
             2 => facts.fullest_page = facts.capacity + 1,
             3 => facts.deletes = facts.stubs.div_ceil(2),
             4 => facts.hollow_pages = facts.stub_pages.div_ceil(2),
+            5 => facts.reads = None,
+            6 => facts.reads = Some(IndexReads { entries: 1000, rows: 10 }),
+            7 => facts.fullest_page = 100,
+            8 => table.indexes.iter_mut().for_each(|index| index.is_plain_btree = false),
             _ => table.indexes.iter_mut().for_each(|index| index.filenode += 100),
         }
+        prop_assert!(table.reaps());
+    }
+
+    #[test]
+    fn an_index_is_skipped_only_if_its_dead_entries_were_scattered(
+        table in tables(), spread in prop::option::of(Just(Spread::InRuns)),
+    ) {
+        let mut table = table;
+        prop_assume!(table.memory.is_some());
+        table.memory.iter_mut().for_each(|memory| memory.indexes[0].spread = spread);
+        let may_bypass = spread.is_none() || table.facts.stubs <= 256;
+        prop_assert_eq!(table.choose().indexes[0], !(table.is_bypassed() && may_bypass));
+    }
+
+    #[test]
+    fn stubs_that_have_waited_enough_are_reaped_however_few(table in tables()) {
+        let mut table = table;
+        (table.facts.has_waited_enough, table.facts.pages) = (true, u32::MAX);
         prop_assert!(table.reaps());
     }
 
@@ -164,8 +195,9 @@ proptest! {
 
 #[test]
 fn an_index_that_grew_in_a_leap_gets_no_tolerance_until_it_stands_still() {
-    let facts = Facts { pages: 2000, stub_pages: 2000, capacity: 100, ..Facts::default() };
-    let indexes = [1, 2].map(|filenode| IndexMemory { filenode, pages: 1000 }).to_vec();
+    let reads = Some(IndexReads::default());
+    let facts = Facts { pages: 2000, stub_pages: 2000, capacity: 100, reads, ..Facts::default() };
+    let indexes = [1, 2].map(|filenode| plain_btree(filenode, 1000)).to_vec();
     let mut table = Table { facts, indexes, memory: None };
     let mut grow_to = |pages| {
         (table.indexes[0].pages, table.facts.stubs) = (pages, table.facts.stubs + 2000);

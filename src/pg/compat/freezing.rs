@@ -26,9 +26,10 @@ pub(super) fn raw_cutoffs(cutoffs: &Cutoffs) -> pg_sys::VacuumCutoffs {
     all
 }
 
-/// `age` stands for all four freeze ages: -1 is the settings', 0 is `FREEZE`.
+/// `ages` are the minimum age and the table age, for XIDs and then for multixacts. -1 stands for
+/// the setting.
 #[cfg(feature = "pg15")]
-pub fn cutoffs(heap: &Heap, age: i32) -> (Cutoffs, bool) {
+pub fn cutoffs(heap: &Heap, ages: [i32; 4]) -> (Cutoffs, bool) {
     let mut ids = [TransactionId::INVALID; 4];
     let [oldest_xid, oldest_mxid, freeze_xid, freeze_mxid] = &mut ids;
     // SAFETY: the relation is open, and the four results are locals.
@@ -36,10 +37,10 @@ pub fn cutoffs(heap: &Heap, age: i32) -> (Cutoffs, bool) {
         let heap = heap.raw();
         pg_sys::vacuum_set_xid_limits(
             heap,
-            age,
-            age,
-            age,
-            age,
+            ages[0],
+            ages[1],
+            ages[2],
+            ages[3],
             oldest_xid,
             oldest_mxid,
             freeze_xid,
@@ -51,12 +52,12 @@ pub fn cutoffs(heap: &Heap, age: i32) -> (Cutoffs, bool) {
 }
 
 #[cfg(not(feature = "pg15"))]
-pub fn cutoffs(heap: &Heap, age: i32) -> (Cutoffs, bool) {
+pub fn cutoffs(heap: &Heap, ages: [i32; 4]) -> (Cutoffs, bool) {
     let params = pg_sys::VacuumParams {
-        freeze_min_age: age,
-        freeze_table_age: age,
-        multixact_freeze_min_age: age,
-        multixact_freeze_table_age: age,
+        freeze_min_age: ages[0],
+        freeze_table_age: ages[1],
+        multixact_freeze_min_age: ages[2],
+        multixact_freeze_table_age: ages[3],
         ..Default::default()
     };
     let mut all = pg_sys::VacuumCutoffs::default();

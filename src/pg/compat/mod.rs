@@ -1,6 +1,7 @@
 //! Every difference between server versions, as operations that mean the same on all of them.
 
 mod access;
+mod brin;
 mod freezing;
 mod resources;
 mod statement;
@@ -15,6 +16,7 @@ pub mod prune;
 mod read_ahead;
 
 pub use access::*;
+pub use brin::*;
 pub use freezing::*;
 pub use read_ahead::Reader;
 pub use resources::*;

@@ -1,4 +1,4 @@
-//! Seeded choices. The seed fixes what each actor tries, and the scheduler how they interleave.
+//! Seeded choices.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 

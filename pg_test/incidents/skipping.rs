@@ -1,0 +1,112 @@
+//! `auto` and `maintain` skip only what the application does not pay for, and not for ever.
+
+use super::{MAINTAIN, start};
+use crate::support::{BLOATED, Session, Twins};
+
+const AUTO: &str = "CALL vacuum_ext.run('t')";
+
+/// After each of ten rounds of `work`, in which `:n` counts up, `query` must cost what it costs
+/// under core. It runs on a copy of the pages' state: its first run marks the entries that it meets.
+#[track_caller]
+fn assert_costs_as_with_core(setup: &str, work: &str, query: &str, runs_each_round: bool) {
+    let twins = Twins::new(setup);
+    let vacuums = [(&twins.core, "VACUUM (INDEX_CLEANUP on) t"), (&twins.ours, AUTO)];
+    for round in 0..=10 {
+        for (db, vacuum) in vacuums {
+            if round > 0 {
+                db.run(&work.replace(":n", &round.to_string()));
+            }
+            db.flush_statistics();
+            db.run(vacuum);
+        }
+        if runs_each_round || round == 8 {
+            let [core, ours] = twins.both().map(|db| db.cost(query).int("buffers"));
+            assert!(ours <= core + 2, "{ours} buffers against {core} in round {round}: {setup}");
+        }
+    }
+}
+
+fn queue(index: &str, order: &str) -> String {
+    format!(
+        "CREATE TABLE t (id int, state text, pad char(20)) WITH (fillfactor = 70);
+         INSERT INTO t SELECT i, 'ready', '' FROM generate_series(1, 40000) i ORDER BY {order};
+         CREATE INDEX ON t (id) INCLUDE (pad); CREATE INDEX ON t {index}; ANALYZE t"
+    )
+}
+
+#[test]
+fn the_head_of_a_queue_stays_cheap() {
+    // The update reads no index, so that nothing but the vacuum can learn of the dead entries.
+    let work = "UPDATE t SET state = 'done' WHERE id + 0 BETWEEN :n * 3000 - 2999 AND :n * 3000";
+    let first = "SELECT * FROM t WHERE state = 'ready' ORDER BY id LIMIT 1";
+    for index in ["(id) WHERE state = 'ready'", "(state, id)"] {
+        for order in ["i", "md5(i::text)"] {
+            assert_costs_as_with_core(&queue(index, order), work, first, false);
+        }
+    }
+}
+
+#[test]
+fn a_schedule_whose_index_never_grows_stays_cheap() {
+    assert_costs_as_with_core(
+        "CREATE TABLE t (id int, due int, pad char(20)) WITH (fillfactor = 70);
+         INSERT INTO t SELECT i, i * 7919 % 40009, '' FROM generate_series(1, 40000) i;
+         CREATE INDEX ON t (id) INCLUDE (pad); CREATE INDEX ON t (due) WITH (fillfactor = 50); ANALYZE t",
+        "UPDATE t SET due = 20000 + id % 20000 WHERE due + 0 < :n * 1500",
+        "SELECT * FROM t ORDER BY due LIMIT 1",
+        false,
+    );
+}
+
+#[test]
+fn a_table_that_is_read_by_index_only_scans_keeps_its_map() {
+    assert_costs_as_with_core(
+        "CREATE TABLE t (id int PRIMARY KEY, k int, pad char(40)) WITH (fillfactor = 70);
+         INSERT INTO t SELECT i, i, '' FROM generate_series(1, 20000) i; CREATE INDEX ON t (k); ANALYZE t",
+        "UPDATE t SET k = k + 20000 WHERE id % 20 = :n",
+        "SELECT count(id) FROM t WHERE id < 3000",
+        true,
+    );
+}
+
+#[test]
+fn a_small_purge_is_not_put_off_once_its_entries_are_known_to_lie_in_runs() {
+    assert_costs_as_with_core(
+        "CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t SELECT generate_series(1, 300000);
+         DELETE FROM t WHERE id < 20000; ANALYZE t",
+        "DELETE FROM t WHERE id + 0 < 20000 + :n * 1000",
+        "SELECT min(id) FROM t",
+        true,
+    );
+}
+
+#[test]
+fn a_few_stubs_wait_for_eight_runs_or_jobs_at_most() {
+    for statement in [AUTO, MAINTAIN] {
+        let (_cluster, db) =
+            start(&format!("{BLOATED}; VACUUM ANALYZE t; DELETE FROM t WHERE id = 500"));
+        let stubs = |db: &Session| {
+            db.run(statement);
+            db.stubs("t")
+        };
+        assert_eq!([&db; 10].map(stubs), [1, 1, 1, 1, 1, 1, 1, 1, 0, 0], "{statement}");
+    }
+}
+
+#[test]
+fn the_few_rows_that_an_old_snapshot_does_not_hold_are_removed() {
+    let (_cluster, db) =
+        start(&format!("{BLOATED}; VACUUM ANALYZE t; DELETE FROM t WHERE id < 200"));
+    let _snapshot = db.old_snapshot();
+    db.run(&format!("DELETE FROM t WHERE id + 0 > 200; {MAINTAIN}"));
+    assert_eq!(db.stored("t"), 6400 - 133);
+}
+
+#[test]
+fn what_a_job_finds_behind_its_resumed_position_is_done_in_the_same_job() {
+    let (_cluster, db) = start(BLOATED);
+    db.inject("tiny_dead_set=on");
+    db.run_late_at("scan_page@100", "CALL vacuum_ext.maintain('1 h', '{t}')");
+    db.run(&format!("DELETE FROM t WHERE id + 0 < 1000; {MAINTAIN}"));
+    assert_eq!((db.stored("t"), db.stubs("t")), (db.int("SELECT count(*) FROM t"), 0));
+}

@@ -1,0 +1,123 @@
+//! Many nights against a twin. Two clusters get the same days of work. Each night one gets
+//! `VACUUM (ANALYZE)`, and the other `CALL vacuum_ext.maintain()` with its defaults.
+//!
+//! `VACUUM_EXT_NIGHTS` and `VACUUM_EXT_NIGHTS_SEEDS` make it longer: see `scripts/test-nights`.
+
+mod trouble;
+
+use crate::support::{Cluster, Dice, Row, Session};
+use trouble::Trouble;
+
+const CORE: &str = "VACUUM (ANALYZE)";
+const OURS: &str = "CALL vacuum_ext.maintain()";
+/// By how many pages a small relation may exceed its twin, besides a tenth.
+const FEW_PAGES: i64 = 8;
+
+/// A cluster, and the statement that looks after it.
+struct Side {
+    db: Session,
+    cluster: Cluster,
+    job: &'static str,
+}
+
+impl Side {
+    fn new(cluster: Cluster, job: &'static str) -> Side {
+        Side { db: cluster.connect(), cluster, job }
+    }
+
+    fn work(&self, day: u32) {
+        self.db.run(&format!("UPDATE calendar SET day = {day}; CALL work()"));
+        self.db.flush_statistics();
+    }
+
+    fn costs(&self) -> Vec<Row> {
+        let costs = self.db.rows("SELECT * FROM queries, oracle.cost(query)");
+        self.db.flush_statistics();
+        costs
+    }
+}
+
+/// The largest ratios to the twin's that were met, for those who read the output.
+#[derive(Debug, Default)]
+struct Worst {
+    size: f64,
+    buffers: f64,
+}
+
+/// The ways in which `ours` is worse off than `core`.
+fn harms(core: &Side, ours: &Side, worst: &mut Worst) -> Vec<String> {
+    let mut harms = Vec::new();
+    let [theirs, own] = [core, ours].map(|side| side.db.rows("SELECT * FROM sizes ORDER BY name"));
+    assert!(theirs.len() == own.len() && own.len() > 20);
+    for (theirs, own) in theirs.iter().zip(&own) {
+        let (name, twins, pages) = (own.text("name"), theirs.int("pages"), own.int("pages"));
+        worst.size = worst.size.max((pages - FEW_PAGES) as f64 / twins.max(1) as f64);
+        if (pages - FEW_PAGES) * 10 > twins * 11 {
+            harms.push(format!("{name} has {pages} pages, and its twin {twins}"));
+        }
+    }
+    let is_close =
+        |cost: &Row| (cost.int("estimate") - cost.int("rows")).abs() * 4 <= cost.int("rows");
+    for (theirs, own) in core.costs().iter().zip(&ours.costs()) {
+        let (query, rows) = (own.text("query"), own.int("rows"));
+        assert_eq!((theirs.text("query"), theirs.int("rows")), (query, rows));
+        if is_close(theirs) && !is_close(own) {
+            harms.push(format!("{query}: {rows} rows are estimated at {}", own.int("estimate")));
+        }
+        let (twins, buffers) = (theirs.int("buffers"), own.int("buffers"));
+        worst.buffers = worst.buffers.max((buffers - 2) as f64 / twins.max(1) as f64);
+        if (buffers - 2) * 2 > twins * 3 {
+            harms.push(format!("{query}: {buffers} buffers, and its twin {twins}"));
+        }
+    }
+    let overdue = ours.db.column("TABLE overdue");
+    harms.extend(overdue.iter().map(|table| format!("{table} is past its own freeze age")));
+    harms
+}
+
+fn nights(seed: u64, count: u32) -> Vec<String> {
+    let mut original = Cluster::start();
+    original.connect().try_run(include_str!("schema.sql")).unwrap();
+    original.connect().run(&format!("UPDATE calendar SET seed = {seed}; {CORE}"));
+    original.stop();
+    let [mut core, mut ours] = [CORE, OURS].map(|job| Side::new(original.twin(), job));
+    let (mut dice, mut worst, mut found, mut judged) =
+        (Dice::new(seed), Worst::default(), Vec::new(), 0);
+    let mut troubles = Trouble::in_turn(&mut dice);
+    for night in 1..=count {
+        // Every other night at most, so that each trouble's consequences are judged.
+        let trouble =
+            (night % 2 == 0 && (count < 20 || !dice.one_in(4))).then(|| troubles.next()).flatten();
+        match trouble {
+            Some(trouble) => trouble.strike(night, [&mut core, &mut ours], &mut dice),
+            None => [&core, &ours].iter().for_each(|side| side.work(night)),
+        }
+        // After half of the troubles, somebody runs the job again before the day begins.
+        if trouble.is_none() || dice.one_in(2) {
+            [&core, &ours].iter().for_each(|side| side.db.run(side.job));
+            let harms = harms(&core, &ours, &mut worst).into_iter();
+            found.extend(
+                harms.map(|harm| format!("seed {seed}, night {night} ({trouble:?}): {harm}")),
+            );
+            judged += 1;
+        }
+    }
+    let skipped = ours.db.int(
+        "SELECT count(*) FROM vacuum_ext.history WHERE relation = 'public.accounts' AND strategy <> 'complete'",
+    );
+    println!(
+        "seed {seed}: {judged} of {count} nights judged, {skipped} runs skipped Reap, {worst:.2?}"
+    );
+    let tables = "SELECT oid::regclass FROM pg_class WHERE relnamespace = 'public'::regnamespace AND relkind = 'r'";
+    ours.db.column(tables).iter().for_each(|table| ours.db.assert_intact(table));
+    found
+}
+
+#[test]
+fn no_night_leaves_a_user_worse_off_than_vacuum_analyze() {
+    let setting =
+        |name, default| std::env::var(name).map_or(default, |value| value.parse().unwrap());
+    let (count, seeds) = (setting("VACUUM_EXT_NIGHTS", 13), setting("VACUUM_EXT_NIGHTS_SEEDS", 1));
+    let harms: Vec<_> = (1..=seeds).flat_map(|seed| nights(seed.into(), count)).collect();
+    assert!(harms.is_empty(), "{}", harms.join("\n"));
+}

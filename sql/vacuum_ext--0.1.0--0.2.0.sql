@@ -1,0 +1,187 @@
+-- Objects that users may have views or grants on are changed in place, and never dropped.
+
+LOCK vacuum_ext.saved_state, vacuum_ext.saved_history;
+
+-- The rows move to materialized views, which at first select from the old tables. A resume position
+-- is carried over only if its row was written here, and did not come by logical replication.
+CREATE FUNCTION vacuum_ext.rows_of(name text) RETURNS SETOF record
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF name = 'history_rows' THEN
+        RETURN QUERY TABLE vacuum_ext.saved_history;
+    ELSE
+        RETURN QUERY SELECT relid, number, run_id,
+            CASE WHEN state ->> 'written_by' = xmin::text THEN state ELSE state || '{"pass": null}' END
+        FROM vacuum_ext.saved_state;
+    END IF;
+END $$;
+
+CREATE MATERIALIZED VIEW vacuum_ext.state_rows USING heap WITH (vacuum_truncate = false) AS
+SELECT * FROM vacuum_ext.rows_of('state_rows') AS kept (
+    relid oid,
+    number bigint,
+    run_id bigint,
+    state jsonb
+) WITH NO DATA;
+CREATE UNIQUE INDEX state_rows_key ON vacuum_ext.state_rows (relid, number, run_id);
+REFRESH MATERIALIZED VIEW vacuum_ext.state_rows;
+COMMENT ON MATERIALIZED VIEW vacuum_ext.state_rows IS
+    'Private: what the last run on each heap left for the next.';
+
+CREATE MATERIALIZED VIEW vacuum_ext.history_rows USING heap WITH (vacuum_truncate = false) AS
+SELECT * FROM vacuum_ext.rows_of('history_rows') AS kept (
+    relid oid,
+    number bigint,
+    run_id bigint,
+    right_on oid,
+    started_at timestamptz,
+    relation text,
+    outcome text,
+    strategy text,
+    workers bigint,
+    pages_scanned bigint,
+    tuples_removed bigint,
+    elapsed_ms bigint,
+    parent text,
+    next_block bigint,
+    pages bigint,
+    pages_skipped_visible bigint,
+    pages_skipped_frozen bigint,
+    pages_truncated bigint,
+    tuples_frozen bigint,
+    tuples_live bigint,
+    tuples_recently_dead bigint,
+    lp_dead_left bigint,
+    index_rounds bigint,
+    indexes_vacuumed text[],
+    relfrozenxid_advanced boolean,
+    buffer_hits bigint,
+    buffer_reads bigint,
+    buffer_dirtied bigint,
+    wal_bytes bigint,
+    delay_ms bigint,
+    reason text,
+    details jsonb,
+    error text
+) WITH NO DATA;
+CREATE UNIQUE INDEX history_rows_key ON vacuum_ext.history_rows (relid, number, run_id);
+REFRESH MATERIALIZED VIEW vacuum_ext.history_rows;
+COMMENT ON MATERIALIZED VIEW vacuum_ext.history_rows IS 'Private: the rows behind vacuum_ext.history.';
+
+CREATE OR REPLACE FUNCTION vacuum_ext.rows_of(name text) RETURNS SETOF record
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN QUERY EXECUTE format('TABLE vacuum_ext.%I', name);
+END $$;
+COMMENT ON FUNCTION vacuum_ext.rows_of IS
+    'Private: lets a materialized view select from itself, so that REFRESH loses nothing.';
+
+CREATE OR REPLACE VIEW vacuum_ext.history WITH (security_barrier) AS
+SELECT h.run_id, h.started_at, h.relation, h.outcome, h.strategy, h.workers, h.pages_scanned,
+    h.tuples_removed, h.elapsed_ms, h.parent, h.next_block, h.pages, h.pages_skipped_visible,
+    h.pages_skipped_frozen, h.pages_truncated, h.tuples_frozen, h.tuples_live,
+    h.tuples_recently_dead, h.lp_dead_left, h.index_rounds, h.indexes_vacuumed,
+    h.relfrozenxid_advanced, h.buffer_hits, h.buffer_reads, h.buffer_dirtied, h.wal_bytes,
+    h.delay_ms, h.reason, h.details,
+    -- An error can quote a row, as when ANALYZE fails on an expression.
+    CASE WHEN pg_catalog.pg_has_role(c.relowner, 'USAGE')
+        OR pg_catalog.current_setting('is_superuser')::boolean THEN h.error END AS error,
+    h.relid
+FROM vacuum_ext.history_rows h
+LEFT JOIN pg_catalog.pg_class c ON c.oid OPERATOR(pg_catalog.=) h.right_on
+WHERE pg_catalog.pg_has_role('pg_stat_scan_tables', 'USAGE')
+    OR (pg_catalog.pg_has_role('pg_database_owner', 'USAGE') AND c.relisshared IS NOT TRUE)
+    OR CASE WHEN pg_catalog.current_setting('server_version_num')::integer OPERATOR(pg_catalog.<) 170000
+        THEN pg_catalog.pg_has_role(c.relowner, 'USAGE')
+        ELSE pg_catalog.has_table_privilege(c.oid, 'MAINTAIN') END;
+
+TRUNCATE vacuum_ext.saved_state, vacuum_ext.saved_history;
+DO $$
+DECLARE
+    old record;
+BEGIN
+    FOR old IN
+        SELECT attrelid::pg_catalog.regclass AS relation, attname FROM pg_catalog.pg_attribute
+        WHERE attrelid OPERATOR(pg_catalog.=) ANY (
+                '{vacuum_ext.saved_state, vacuum_ext.saved_history}'::pg_catalog.regclass[])
+            AND attnum OPERATOR(pg_catalog.>) 0 AND NOT attisdropped
+    LOOP
+        EXECUTE pg_catalog.format('ALTER TABLE %s DROP COLUMN %I', old.relation, old.attname);
+    END LOOP;
+END $$;
+ALTER TABLE vacuum_ext.saved_state DROP CONSTRAINT superuser_only, RESET (vacuum_truncate), SET UNLOGGED;
+ALTER TABLE vacuum_ext.saved_history DROP CONSTRAINT superuser_only, RESET (vacuum_truncate), SET UNLOGGED;
+
+CREATE FUNCTION vacuum_ext.empty_rows() RETURNS trigger
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    EXECUTE format('REFRESH MATERIALIZED VIEW vacuum_ext.%I WITH NO DATA', TG_ARGV[0]);
+    EXECUTE format('REFRESH MATERIALIZED VIEW vacuum_ext.%I', TG_ARGV[0]);
+    RETURN NULL;
+END $$;
+COMMENT ON FUNCTION vacuum_ext.empty_rows IS 'Private: empties a materialized view of the extension.';
+
+CREATE TRIGGER empty_rows AFTER DELETE OR TRUNCATE ON vacuum_ext.saved_state
+EXECUTE FUNCTION vacuum_ext.empty_rows('state_rows');
+COMMENT ON TABLE vacuum_ext.saved_state IS
+    'TRUNCATE or DELETE on this table forgets what earlier runs left for the next, which is safe.';
+
+CREATE TRIGGER empty_rows AFTER DELETE OR TRUNCATE ON vacuum_ext.saved_history
+EXECUTE FUNCTION vacuum_ext.empty_rows('history_rows');
+COMMENT ON TABLE vacuum_ext.saved_history IS 'TRUNCATE or DELETE on this table empties vacuum_ext.history.';
+
+-- ALTER DEFAULT PRIVILEGES must not open what is private.
+DO $$
+DECLARE
+    granted record;
+BEGIN
+    FOR granted IN
+        SELECT 'TABLE' AS kind, c.oid::pg_catalog.regclass::pg_catalog.text AS name, a.grantee
+        FROM pg_catalog.pg_class c, pg_catalog.aclexplode(c.relacl) a
+        WHERE c.oid OPERATOR(pg_catalog.=) ANY ('{vacuum_ext.state_rows, vacuum_ext.history_rows}'::pg_catalog.regclass[])
+            AND a.grantee OPERATOR(pg_catalog.<>) c.relowner
+        UNION
+        SELECT 'FUNCTION', p.oid::pg_catalog.regprocedure::pg_catalog.text, a.grantee
+        FROM pg_catalog.pg_proc p,
+            pg_catalog.aclexplode(coalesce(p.proacl, pg_catalog.acldefault('f', p.proowner))) a
+        WHERE p.oid OPERATOR(pg_catalog.=) ANY ('{vacuum_ext.rows_of, vacuum_ext.empty_rows}'::pg_catalog.regproc[])
+            AND a.grantee OPERATOR(pg_catalog.<>) p.proowner
+    LOOP
+        EXECUTE pg_catalog.format('REVOKE ALL ON %s %s FROM %s', granted.kind, granted.name,
+            CASE WHEN granted.grantee OPERATOR(pg_catalog.=) 0 THEN 'PUBLIC'
+            ELSE granted.grantee::pg_catalog.regrole::pg_catalog.text END);
+    END LOOP;
+END $$;
+
+CREATE OR REPLACE VIEW vacuum_ext.progress AS
+SELECT
+    run.pid,
+    db.datname::pg_catalog.text AS database,
+    CASE WHEN db.datname OPERATOR(pg_catalog.=) pg_catalog.current_database()
+        THEN run.relid::pg_catalog.regclass::pg_catalog.text
+        ELSE run.relid::pg_catalog.text
+    END AS relation,
+    ('[0:6]={plan,scan,indexes,reap,cleanup,truncate,finish}'::pg_catalog.text[])[run.param1] AS phase,
+    pg_catalog.round(done.permille OPERATOR(pg_catalog.*) 0.1, 1) AS percent,
+    pg_catalog.rpad(pg_catalog.repeat('#', done.permille::integer OPERATOR(pg_catalog./) 50), 20, '.') AS bar,
+    CASE WHEN is_ours THEN run.param18 END AS workers,
+    CASE WHEN is_ours AND run.param20 OPERATOR(pg_catalog.>=) 0 THEN
+        pg_catalog.make_interval(secs => pg_catalog.ceil(run.param20 OPERATOR(pg_catalog.*) 0.001))
+    END AS eta,
+    CASE WHEN is_ours THEN 'vacuum_ext' WHEN NOT is_ours THEN 'core' END AS engine,
+    CASE WHEN is_ours AND run.param16 OPERATOR(pg_catalog.<>) 0 THEN
+        CASE WHEN db.datname OPERATOR(pg_catalog.=) pg_catalog.current_database()
+            THEN run.param16::pg_catalog.oid::pg_catalog.regclass::pg_catalog.text
+            ELSE run.param16::pg_catalog.text
+        END
+    END AS index
+FROM pg_catalog.pg_stat_get_progress_info('VACUUM') AS run
+LEFT JOIN pg_catalog.pg_database AS db ON db.oid OPERATOR(pg_catalog.=) run.datid
+CROSS JOIN LATERAL (SELECT run.param17 OPERATOR(pg_catalog.=) x'766163657874'::bigint) AS mark (is_ours)
+CROSS JOIN LATERAL (SELECT CASE
+    WHEN run.param1 OPERATOR(pg_catalog.>=) 5 THEN 1000
+    WHEN is_ours THEN run.param19
+    -- Of its own vacuums, the server tells only how far the scan has come.
+    WHEN run.param1 OPERATOR(pg_catalog.=) 1 AND run.param2 OPERATOR(pg_catalog.>) 0
+        THEN (run.param3 OPERATOR(pg_catalog.*) 1000) OPERATOR(pg_catalog./) run.param2
+END) AS done (permille);

@@ -1,0 +1,104 @@
+//! How much of a table has changed since it was analyzed.
+//!
+//! The server's count arrives late, and is lost in a crash or a failover. The pages do not forget:
+//! a row is new to the statistics if its transaction is younger than the one that wrote them.
+
+use super::heaps;
+use crate::model::sample::{Candidates, Sampling};
+use crate::model::staleness::{self as model, Staleness};
+use crate::model::xid::Xid;
+use crate::pg::catalog::{Class, Kind};
+use crate::pg::heap::Heap;
+use crate::pg::relation::{Lock, Relation, Wait};
+use crate::pg::transaction::in_scratch_memory;
+use crate::pg::{Oid, check_for_interrupts, map, staleness};
+
+/// Enough to see a change of a few percent. The server's count sees smaller ones.
+const SAMPLE_PAGES: u32 = 30;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Changes {
+    pub staleness: Staleness,
+    /// The server has counted them since the last `ANALYZE`.
+    pub are_counted: bool,
+}
+
+/// `dead_rows` stand in for deletions if the server has lost its count.
+pub fn of_heap(heap: &Heap, dead_rows: u64, sampling: Sampling) -> Changes {
+    if !staleness::can_be_analyzed(heap) {
+        return Changes { staleness: Staleness::Fresh, are_counted: true };
+    }
+    let (rows, (counted, are_counted)) =
+        (heap.recorded_size().rows, staleness::counted_changes(heap));
+    if rows < 0.0 && heap.pages() > 0 {
+        return Changes { staleness: Staleness::Stale, are_counted };
+    }
+    let seen = match (staleness::analyzed_by(heap.oid(), false), are_counted) {
+        (None, true) => 0,
+        (since, true) => new_rows(heap, since, Pages::Modified, sampling),
+        (since, false) => new_rows(heap, since, Pages::All, sampling).max(dead_rows),
+    };
+    let staleness = staleness::rule(Some(heap)).judge(counted.max(seen) as f64, rows);
+    Changes { staleness, are_counted }
+}
+
+/// For the statistics of a table together with its partitions or inheritance children.
+pub fn of_family(parent: &Class, sampling: Sampling) -> Staleness {
+    let (since, mut rows, mut new) = (staleness::analyzed_by(parent.oid, true), 0.0, 0);
+    for member in parent.family() {
+        check_for_interrupts();
+        let (its_rows, its_new) = in_scratch_memory(|| of_member(member, since, sampling));
+        (rows, new) = (rows + its_rows, new + its_new);
+    }
+    // Only a partitioned table's `reltuples` is that of the family.
+    let before = if parent.kind == Kind::Partitioned { parent.rows.max(0.0) } else { rows };
+    match since {
+        None if rows > 0.0 => Staleness::Stale,
+        None => Staleness::Fresh,
+        Some(_) => staleness::rule(None).judge((new as f64).max((rows - before).abs()), before),
+    }
+}
+
+/// Its rows, and those of them that were written after `since`.
+fn of_member(oid: Oid, since: Option<Xid>, sampling: Sampling) -> (f64, u64) {
+    let Some(class) = Class::find(oid).filter(|class| class.kind != Kind::Partitioned) else {
+        return (0.0, 0);
+    };
+    let relation = heaps::check_is_readable(&class).ok();
+    let relation = relation.and_then(|()| Relation::open(oid, Lock::Inspect, Wait::No).ok());
+    let Some(heap) = relation.and_then(|relation| Heap::new(relation).ok()) else {
+        return (class.rows.max(0.0), 0);
+    };
+    let own_are_older = staleness::analyzed_by(oid, false)
+        .zip(since)
+        .is_some_and(|(own, since)| !since.precedes(own));
+    let is_unchanged = own_are_older && staleness::counted_changes(&heap) == (0, true);
+    let pages = if is_unchanged { Pages::Modified } else { Pages::All };
+    let new = new_rows(&heap, since, pages, sampling);
+    let size = heap.recorded_size();
+    match size.pages > 0 && size.rows >= 0.0 {
+        true => (size.rows / f64::from(size.pages) * f64::from(heap.pages()), new),
+        false => (new_rows(&heap, None, Pages::All, sampling) as f64, new),
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Pages {
+    Modified,
+    All,
+}
+
+fn new_rows(heap: &Heap, since: Option<Xid>, pages: Pages, sampling: Sampling) -> u64 {
+    let (mut candidates, mut rows, next) = (Candidates::default(), 0, staleness::next_xid());
+    map::read(heap, 0..heap.pages(), |stretch| match pages {
+        Pages::Modified => candidates.add(stretch),
+        Pages::All => candidates.add_masked(stretch, stretch.present),
+    });
+    let most = sampling.pages.map_or(SAMPLE_PAGES, |pages| pages.min(SAMPLE_PAGES));
+    let drawn = candidates.draw(Sampling { pages: Some(most), ..sampling });
+    super::read_pages(heap, drawn, |mut pin, weight| {
+        let written = model::written_between(pin.share().page(), since, next);
+        rows += u64::from(written) * u64::from(weight);
+    });
+    rows
+}

@@ -1,0 +1,48 @@
+//! BRIN's range map. Until 16 its routines took a snapshot, for "snapshot too old".
+
+use crate::model::Block;
+use crate::pg::ffi::{self, guarded};
+use crate::pg::index::Index;
+use pgrx::pg_sys;
+
+/// # Safety
+/// The index is a BRIN.
+pub unsafe fn open_brin_map(index: &Index, pages_per_range: &mut Block) -> *mut ffi::BrinRevmap {
+    // SAFETY: the caller's promise.
+    unsafe {
+        guarded(|| {
+            ffi::brinRevmapInitialize(
+                index.raw(),
+                pages_per_range,
+                #[cfg(any(feature = "pg15", feature = "pg16"))]
+                std::ptr::null_mut(),
+            )
+        })
+    }
+}
+
+/// The range's tuple, with its page share-locked in `buffer`, or null.
+///
+/// # Safety
+/// The map is open, and `buffer` is invalid or the caller's pin.
+pub unsafe fn brin_summary(
+    map: *mut ffi::BrinRevmap,
+    block: Block,
+    buffer: &mut pg_sys::Buffer,
+) -> *mut ffi::BrinTuple {
+    // SAFETY: the caller's promise.
+    unsafe {
+        guarded(|| {
+            ffi::brinGetTupleForHeapBlock(
+                map,
+                block,
+                buffer,
+                &mut 0,
+                std::ptr::null_mut(),
+                pg_sys::BUFFER_LOCK_SHARE as i32,
+                #[cfg(any(feature = "pg15", feature = "pg16"))]
+                std::ptr::null_mut(),
+            )
+        })
+    }
+}
