@@ -17,13 +17,14 @@ const HEADERS: &str = "
 #include \"storage/proc.h\"
 #include \"tcop/utility.h\"
 #include \"utils/timeout.h\"
+#include \"utils/timestamp.h\"
 ";
 
 const FUNCTIONS: &str = "_bt_(start_vacuum|end_vacuum|end_vacuum_callback|checkpage|pagedel\
     |delitems_vacuum|pendingfsm_init|pendingfsm_finalize|vacuum_needs_cleanup\
     |set_cleanup_info)\
     |brinRevmap(Initialize|Terminate|DesummarizeRange)|brinGetTupleForHeapBlock\
-    |fsm_get_(max_)?avail|CheckDeadLockAlert|find_all_inheritors|get_partition_ancestors\
+    |fsm_get_(max_)?avail|CheckDeadLockAlert|GetCurrentTimestamp|LockHeldByMe|find_all_inheritors|get_partition_ancestors\
     |standard_ProcessUtility|RegisterTimeout|enable_timeout_every|disable_timeout|get_timeout_active\
     |get_timeout_finish_time|err(start|code|msg_internal|detail_internal|hint|finish)";
 const TYPES: &str = "BT(VacState|PendingFSM|VacuumPosting|VacuumPostingData|CycleId\

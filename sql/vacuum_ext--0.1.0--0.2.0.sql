@@ -1,5 +1,7 @@
 -- Objects that users may have views or grants on are changed in place, and never dropped.
 
+-- This changes nothing. It locks the view before its table, as a reader does.
+ALTER VIEW vacuum_ext.history SET (security_barrier = true);
 LOCK vacuum_ext.saved_state, vacuum_ext.saved_history;
 
 -- The rows move to materialized views, which at first select from the old tables. A resume position
@@ -95,6 +97,9 @@ WHERE pg_catalog.pg_has_role('pg_stat_scan_tables', 'USAGE')
         THEN pg_catalog.pg_has_role(c.relowner, 'USAGE')
         ELSE pg_catalog.has_table_privilege(c.oid, 'MAINTAIN') END;
 
+-- Unlogged first, or a publication FOR ALL TABLES would send the TRUNCATE to its subscribers.
+ALTER TABLE vacuum_ext.saved_state DROP CONSTRAINT superuser_only, RESET (vacuum_truncate), SET UNLOGGED;
+ALTER TABLE vacuum_ext.saved_history DROP CONSTRAINT superuser_only, RESET (vacuum_truncate), SET UNLOGGED;
 TRUNCATE vacuum_ext.saved_state, vacuum_ext.saved_history;
 DO $$
 DECLARE
@@ -109,8 +114,6 @@ BEGIN
         EXECUTE pg_catalog.format('ALTER TABLE %s DROP COLUMN %I', old.relation, old.attname);
     END LOOP;
 END $$;
-ALTER TABLE vacuum_ext.saved_state DROP CONSTRAINT superuser_only, RESET (vacuum_truncate), SET UNLOGGED;
-ALTER TABLE vacuum_ext.saved_history DROP CONSTRAINT superuser_only, RESET (vacuum_truncate), SET UNLOGGED;
 
 CREATE FUNCTION vacuum_ext.empty_rows() RETURNS trigger
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -150,6 +153,19 @@ BEGIN
         EXECUTE pg_catalog.format('REVOKE ALL ON %s %s FROM %s', granted.kind, granted.name,
             CASE WHEN granted.grantee OPERATOR(pg_catalog.=) 0 THEN 'PUBLIC'
             ELSE granted.grantee::pg_catalog.regrole::pg_catalog.text END);
+    END LOOP;
+END $$;
+
+-- The view reads as its owner, who need not be the role that updates, nor a superuser any more.
+DO $$
+DECLARE
+    object pg_catalog.text;
+BEGIN
+    FOREACH object IN ARRAY ARRAY['MATERIALIZED VIEW vacuum_ext.state_rows', 'FUNCTION vacuum_ext.rows_of',
+        'MATERIALIZED VIEW vacuum_ext.history_rows', 'FUNCTION vacuum_ext.empty_rows']
+    LOOP
+        EXECUTE pg_catalog.format('ALTER %s OWNER TO %s', object, relowner::pg_catalog.regrole)
+        FROM pg_catalog.pg_class WHERE oid OPERATOR(pg_catalog.=) 'vacuum_ext.history'::pg_catalog.regclass;
     END LOOP;
 END $$;
 

@@ -7,6 +7,13 @@ const NEEDS_ONLY_ANALYZE: &str = "
     CREATE TABLE t (id int PRIMARY KEY, k int); INSERT INTO t SELECT i, i FROM generate_series(1, 2000) i;
     SELECT pg_stat_force_next_flush(); VACUUM t";
 
+fn wait_until_queued_for(db: &Session, time: &str) {
+    db.another().wait_until(&format!(
+        "SELECT now() - waitstart > '{time}' FROM pg_locks WHERE pid = {} AND NOT granted",
+        db.pid
+    ));
+}
+
 /// Lets `ours` queue behind a concurrent build, which then comes to wait for older snapshots.
 /// If `is_late`, our own look for a deadlock is over by then.
 fn behind_a_build(db: &Session, ours: &str, is_late: bool) -> Pending {
@@ -16,10 +23,7 @@ fn behind_a_build(db: &Session, ours: &str, is_late: bool) -> Pending {
     let build = builder.spawn("CREATE INDEX CONCURRENTLY built ON t (k)");
     writer.wait_until_blocked(&builder);
     let run = db.spawn(ours);
-    db.another().wait_until(&format!(
-        "SELECT now() - waitstart > '100 ms' FROM pg_locks WHERE pid = {} AND NOT granted",
-        db.pid
-    ));
+    wait_until_queued_for(db, "100 ms");
     writer.run("COMMIT");
     build.rows();
     assert!(writer.is("SELECT indisvalid FROM pg_index WHERE indexrelid = 'built'::regclass"));
@@ -57,10 +61,7 @@ fn a_migration_is_not_the_victim_when_we_wait_for_its_index_or_its_grant() {
         let migration = db.another();
         migration.run(&format!("BEGIN; {first}"));
         let run = db.spawn("CALL vacuum_ext.run('t')");
-        db.another().wait_until(&format!(
-            "SELECT now() - waitstart > '100 ms' FROM pg_locks WHERE pid = {} AND NOT granted",
-            db.pid
-        ));
+        wait_until_queued_for(&db, "100 ms");
         migration.run("ALTER TABLE t ADD extra int; COMMIT");
         assert_eq!(run.error().code, "40P01");
     }
@@ -94,4 +95,38 @@ fn skip_locked_covers_indexes() {
     let holder = db.another();
     holder.run("BEGIN; ALTER INDEX t_k SET TABLESPACE pg_default");
     assert_eq!(db.vacuum("'t', skip_locked => true").text("outcome"), "locked");
+}
+
+#[test]
+fn skip_locked_waits_for_a_catalog_row_as_core_does() {
+    let (_cluster, db) = start(BLOATED);
+    let holder = db.another();
+    holder.run("BEGIN; GRANT SELECT ON t TO PUBLIC");
+    let run = db.spawn_vacuum("'t', skip_locked => true");
+    wait_until_queued_for(&db, "300 ms");
+    holder.run("COMMIT");
+    assert_eq!(run.row().text("outcome"), "done");
+}
+
+#[test]
+fn a_long_wait_is_logged_as_cores_is_and_a_bystanders_does_not_hasten_it() {
+    let (cluster, db) =
+        start(&format!("{BLOATED}; SET log_lock_waits = on; SET deadlock_timeout = 500"));
+    let (holder, bystander) = (db.another(), db.another());
+    holder.run("SELECT pg_advisory_lock(1); BEGIN; LOCK t");
+    let parked = bystander.spawn("SELECT pg_advisory_lock(1)");
+    holder.wait_until_blocked(&bystander);
+    let run = db.spawn("CALL vacuum_ext.run('t')");
+    wait_until_queued_for(&db, "1500 ms");
+    holder.run("COMMIT; SELECT pg_advisory_unlock(1)");
+    run.rows();
+    parked.rows();
+    let log = cluster.log();
+    let logged = log
+        .lines()
+        .filter_map(|line| line.split_once("still waiting for Share")?.1.split_once("after "));
+    let times: Vec<f64> =
+        logged.map(|(_, time)| time.trim_end_matches(" ms").parse().unwrap()).collect();
+    assert!((1..=3).contains(&times.len()) && times[0] >= 500.0, "{times:?}");
+    assert_eq!(db.text("SHOW log_lock_waits"), "on");
 }

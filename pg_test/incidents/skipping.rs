@@ -46,13 +46,14 @@ fn the_head_of_a_queue_stays_cheap() {
     }
 }
 
+/// Every third round is quiet. Its run finds stubs whose entries have left one index already.
 #[test]
 fn a_schedule_whose_index_never_grows_stays_cheap() {
     assert_costs_as_with_core(
         "CREATE TABLE t (id int, due int, pad char(20)) WITH (fillfactor = 70);
          INSERT INTO t SELECT i, i * 7919 % 40009, '' FROM generate_series(1, 40000) i;
          CREATE INDEX ON t (id) INCLUDE (pad); CREATE INDEX ON t (due) WITH (fillfactor = 50); ANALYZE t",
-        "UPDATE t SET due = 20000 + id % 20000 WHERE due + 0 < :n * 1500",
+        "UPDATE t SET due = 20000 + id % 20000 WHERE due + 0 < :n * 1500 AND :n % 3 > 0",
         "SELECT * FROM t ORDER BY due LIMIT 1",
         false,
     );
@@ -91,6 +92,16 @@ fn a_few_stubs_wait_for_eight_runs_or_jobs_at_most() {
         };
         assert_eq!([&db; 10].map(stubs), [1, 1, 1, 1, 1, 1, 1, 1, 0, 0], "{statement}");
     }
+}
+
+#[test]
+fn stubs_that_stay_by_request_do_not_keep_a_table_due() {
+    let (_cluster, db) =
+        start(&format!("{BLOATED}; VACUUM ANALYZE t; DELETE FROM t WHERE id = 500"));
+    for _ in 0..12 {
+        db.run("CALL vacuum_ext.maintain(tables => '{t}', strategy => 'selective')");
+    }
+    assert_eq!(db.int("SELECT count(*) FROM vacuum_ext.history WHERE relation = 'public.t'"), 2);
 }
 
 #[test]

@@ -29,6 +29,19 @@ fn changes_are_found_after_a_crash_has_lost_their_count() {
 }
 
 #[test]
+fn deletions_that_were_vacuumed_before_a_crash_are_found() {
+    let (mut cluster, db) = start(
+        "CREATE TABLE t AS SELECT i % 10 AS kind FROM generate_series(1, 20000) i; ANALYZE t;
+         DELETE FROM t WHERE kind > 0; VACUUM t; CHECKPOINT",
+    );
+    drop(db);
+    cluster.crash();
+    let db = cluster.connect();
+    db.run(MAINTAIN);
+    db.assert_estimated("SELECT * FROM t WHERE kind = 0");
+}
+
+#[test]
 fn a_days_rows_are_estimated_unless_the_table_has_a_threshold_of_its_own() {
     let (_cluster, db) = start(
         "CREATE TABLE t AS SELECT i / 1000 AS day FROM generate_series(0, 24999) i;
@@ -74,7 +87,32 @@ fn a_parent_is_analyzed_when_enough_has_changed_beneath_it() {
         db.run("UPDATE t SET k = id % 10; VACUUM ANALYZE t1, t2, t3, t4");
         assert_eq!(distinct().0, 10);
         db.assert_estimated("SELECT k FROM t GROUP BY k");
+        db.run("DELETE FROM t WHERE k > 2");
+        assert_eq!(distinct().0, 3);
     }
+}
+
+#[test]
+fn a_parent_is_not_analyzed_again_for_rows_that_are_elsewhere() {
+    let (_cluster, db) = start(
+        "CREATE EXTENSION file_fdw; CREATE SERVER files FOREIGN DATA WRAPPER file_fdw;
+         CREATE TABLE t (k int) PARTITION BY LIST (k); CREATE TABLE near PARTITION OF t FOR VALUES IN (0);
+         CREATE FOREIGN TABLE far PARTITION OF t DEFAULT SERVER files OPTIONS (program 'seq 5000');
+         INSERT INTO t SELECT 0 FROM generate_series(1, 1000)",
+    );
+    db.run(&[MAINTAIN; 3].join(";"));
+    assert_eq!(analyses(&db, "t"), 1);
+}
+
+#[test]
+fn a_parent_does_not_wait_for_a_table_that_takes_every_window() {
+    let (_cluster, db) = start(&format!(
+        "{BLOATED}; CREATE TABLE parent (k int) PARTITION BY LIST (k);
+         CREATE TABLE part PARTITION OF parent DEFAULT; INSERT INTO part VALUES (1); VACUUM ANALYZE part"
+    ));
+    let _never_released = db.pause_at("index");
+    db.run("CALL vacuum_ext.maintain('2 s', '{t, parent}')");
+    assert_eq!(analyses(&db, "parent"), 1);
 }
 
 #[test]

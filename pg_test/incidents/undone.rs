@@ -50,7 +50,7 @@ fn a_truncation_that_a_reader_prevents_is_told_and_done_by_the_next_job() {
     db.run(MAINTAIN);
     assert!(db.last_of("t").text("reason").contains(&holder), "{:?}", db.last_of("t"));
     db.told("NOTICE", &["public.t", &holder]);
-    db.run("CALL vacuum_ext.run('t')");
+    db.run("CALL vacuum_ext.run('t', time_budget => '2 s')");
     db.told("NOTICE", &["did not truncate public.t", &holder]);
     reader.run("COMMIT");
     db.run(MAINTAIN);

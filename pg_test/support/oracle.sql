@@ -201,7 +201,7 @@ BEGIN
     EXECUTE 'EXPLAIN (ANALYZE, BUFFERS, TIMING off, FORMAT json) ' || query INTO plan;
     plan := plan #> '{0,Plan}';
     estimate := plan -> 'Plan Rows';
-    rows := plan -> 'Actual Rows';
+    rows := (plan -> 'Actual Rows')::numeric;
     buffers := (plan -> 'Shared Hit Blocks')::bigint + (plan -> 'Shared Read Blocks')::bigint;
 END $$;
 

@@ -16,9 +16,9 @@ use crate::pg::call::Call;
 use crate::pg::error::{Code, Error};
 use crate::pg::heap::{self, Heap};
 use crate::pg::relation::Wait;
-use crate::pg::settings;
 use crate::pg::throttle::{Awaiting, nap};
 use crate::pg::transaction::{Transactions, attempt};
+use crate::pg::{Oid, settings};
 use record::Record;
 use selection::{Selected, Selection};
 use std::cmp::Reverse;
@@ -64,7 +64,6 @@ fn maintain(call: &Call) {
 fn lock_wait(call: &Call) -> Wait {
     match call.seconds("lock_timeout").map(Duration::try_from_secs_f64) {
         None => Wait::Yes,
-        Some(Ok(Duration::ZERO)) => Wait::No,
         Some(Ok(time)) => Wait::AtMost(time),
         Some(Err(_)) => {
             let hint = "Write lock_timeout => '5s', say, or '0' not to wait at all.";
@@ -89,17 +88,48 @@ impl Job {
             ran_out("before the patterns were matched");
             Selected::default()
         });
-        let mut later = Vec::new();
-        for (target, advice) in self.survey(heaps, hurry_at) {
-            let target = Target { resumes: true, ..target };
-            later.extend(self.take_turn(target, advice, Turn::First).map(|again| (target, again)));
+        let (due, mut later) = (self.survey(heaps, hurry_at), Vec::new());
+        let (old, young): (Vec<_>, Vec<_>) = due.into_iter().partition(|(_, due)| due.age.is_old);
+        later.extend(self.take_first_turns(old));
+        // One large table can take every window, and must not keep the parents waiting for ever.
+        if self.request.time_left().is_some() && !young.is_empty() {
+            self.analyze_parents(&parents);
         }
-        parents.into_iter().for_each(|parent| self.analyze_parent(parent));
+        later.extend(self.take_first_turns(young));
+        if let left @ 1.. = self.analyze_parents(&parents) {
+            ran_out(&format!("before the statistics of {left} parent tables were looked at"));
+        }
+        let feedback_by = self.feedback_deadline();
         for (target, Again { advice, turn }) in later {
-            self.await_feedback(target, &advice);
+            self.await_feedback(target, &advice, feedback_by);
             self.take_turn(target, advice, turn);
         }
         self.update_database_horizon();
+    }
+
+    fn take_first_turns(&mut self, due: Vec<(Target, Advice)>) -> Vec<(Target, Again)> {
+        let take = |(target, advice): (Target, Advice)| {
+            let target = Target { resumes: true, ..target };
+            Some((target, self.take_turn(target, advice, Turn::First)?))
+        };
+        due.into_iter().filter_map(take).collect()
+    }
+
+    /// Returns how many of them the time was too short for.
+    fn analyze_parents(&mut self, parents: &[Oid]) -> usize {
+        if self.analyzes == Some(false) || parents.is_empty() {
+            return 0;
+        }
+        // A parent may have had a turn as a heap, and each turn must find the state of the last.
+        self.record.journal.write();
+        let mut left = parents.iter();
+        while !self.is_late()
+            && let Some(&parent) = left.next()
+        {
+            self.analyze_parent(parent);
+        }
+        self.record.journal.write();
+        left.len()
     }
 
     fn is_late(&self) -> bool {
@@ -143,12 +173,14 @@ impl Job {
     }
 
     /// A standby reports its horizon only at intervals, so rows that were deleted just before the
-    /// job look held even if it is idle. Waits until it has had the time to say otherwise.
-    fn await_feedback(&self, target: Target, advice: &Advice) {
+    /// job look held even if it is idle. By this time it has been able to say otherwise.
+    fn feedback_deadline(&self) -> Instant {
         let until = self.started + settings::feedback_interval() + Duration::from_secs(1);
         // Half of a short budget is kept for the work that the wait is for.
-        let until =
-            self.request.time_left().map_or(until, |left| until.min(Instant::now() + left / 2));
+        self.request.time_left().map_or(until, |left| until.min(Instant::now() + left / 2))
+    }
+
+    fn await_feedback(&self, target: Target, advice: &Advice, until: Instant) {
         let mut is_held = advice.is_held_by_feedback();
         while is_held && Instant::now() < until {
             nap(FEEDBACK_POLL, Awaiting::Neighbour);

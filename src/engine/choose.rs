@@ -63,7 +63,7 @@ pub(super) fn remember(plan: &Plan, ledger: &Ledger, live_rows: u64) -> Memory {
     for ((_, now), result) in plan.indexes.iter().zip(&ledger.indexes) {
         let stats = result.stats.filter(|_| result.bulk_deletes > 0);
         let spread = stats.and_then(|stats| {
-            Spread::of(ledger.census.stubs, result.longest_run, stats.pages_newly_deleted)
+            Spread::of(stats.tuples_removed as u64, result.longest_run, stats.pages_newly_deleted)
         });
         let is_clean = stubs_left == 0 || result.bulk_deletes > 0;
         before.unwrap_or(&nothing).carry(*now, is_clean, spread, &mut next);

@@ -70,7 +70,7 @@ pub struct Report {
     /// Left to the caller, which knows when the exclusive lock does the least harm.
     #[serde(skip)]
     pub truncation: Option<Truncation>,
-    /// An empty tail is still there, because somebody was using the table.
+    /// An empty tail is still there, because its lock was not to be had in time.
     #[serde(skip)]
     pub is_untruncated: bool,
     /// It scanned the table's last page, and it or earlier windows all before that.
@@ -175,7 +175,7 @@ impl Report {
 
     pub fn refuse_truncation(&mut self) {
         self.is_untruncated = true;
-        self.remark("its empty tail is not truncated, because the table is in use");
+        self.remark("it did not get the lock to truncate its empty tail");
     }
 
     /// Adds a clause to the reason, which stays one sentence.

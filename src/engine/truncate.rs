@@ -18,6 +18,8 @@ const WORTHWHILE_FRACTION: Block = 16;
 /// The lock is tried and never queued for, since every reader would queue behind us.
 const LOCK_RETRY: Duration = Duration::from_millis(50);
 const LOCK_PATIENCE: Duration = Duration::from_secs(5);
+/// Other tables may need the rest of a time budget.
+const BUDGET_FRACTION: u32 = 4;
 /// Under the lock, waiters are looked for after each batch, once this long has passed.
 const BATCH: Block = 32;
 const LEAST_HOLD: Duration = Duration::from_millis(20);
@@ -54,13 +56,12 @@ impl Truncation {
         let watch = Watch::start(options.deadline, options.yield_to_locks, heap, []);
         let ring = Ring::new(options.ring_share_kb(&Server::now(), 1));
         let mut pages = self.pages;
+        let left = options.deadline.map(|at| at.saturating_duration_since(Instant::now()));
+        let patience = left.map_or(LOCK_PATIENCE, |left| LOCK_PATIENCE.min(left / BUDGET_FRACTION));
         inject::point("truncate", 0);
         loop {
-            let Some(lock) = lock(heap, &watch) else {
-                match watch.stop() {
-                    Some(stop) => report.remark(&format!("its empty tail stays, because {stop}")),
-                    None => report.refuse_truncation(),
-                }
+            let Some(lock) = lock(heap, &watch, patience) else {
+                report.refuse_truncation();
                 break;
             };
             // A table that has grown has rows at its end.
@@ -131,9 +132,9 @@ pub fn empty_tail(plan: &Plan, ring: &Ring) -> Option<Block> {
         .then_some(least)
 }
 
-fn lock<'h>(heap: &'h Heap, watch: &Watch) -> Option<Exclusive<'h>> {
+fn lock<'h>(heap: &'h Heap, watch: &Watch, patience: Duration) -> Option<Exclusive<'h>> {
     let started = Instant::now();
-    while watch.stop().is_none() && started.elapsed() < LOCK_PATIENCE {
+    while watch.stop().is_none() && started.elapsed() < patience {
         if let Some(lock) = heap.try_exclusive() {
             return Some(lock);
         }

@@ -224,7 +224,7 @@ impl<'a> Advisor<'a> {
     }
 
     fn holder(&self, heap: &Heap, plan: &Plan) -> Holder {
-        let all = self.blockers.get_or_init(blockers::all);
+        let all = self.blockers.get_or_init(blockers::of_cleanup);
         Holder(blockers::of_horizon(all, &heap.class, plan.cutoffs.oldest.xid).cloned())
     }
 }

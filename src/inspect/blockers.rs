@@ -22,13 +22,21 @@ pub struct Blocker {
 
 /// Oldest first. The caller's own transaction is left out.
 pub fn all() -> Vec<Blocker> {
-    views::select(include_str!("blockers.sql"), &processes::notable())
+    select(true)
+}
+
+/// The same less the temporary tables, which hold back no cleanup and take a scan of `pg_class`.
+pub fn of_cleanup() -> Vec<Blocker> {
+    select(false)
+}
+
+fn select(temp_tables: bool) -> Vec<Blocker> {
+    views::select(include_str!("blockers.sql"), &(processes::notable(), temp_tables))
 }
 
 /// Which of `blockers` keeps the table's horizon at `horizon`.
 pub fn of_horizon<'b>(blockers: &'b [Blocker], class: &Class, horizon: Xid) -> Option<&'b Blocker> {
     let held = |blocker: &Blocker| match class {
-        _ if blocker.kind == "temp_table" => None,
         Class { is_shared: true, .. } => Some(blocker.shared),
         _ if class.is_catalog() => blocker.catalogs,
         _ => blocker.tables,

@@ -1,8 +1,9 @@
--- Whatever holds the horizon, oldest first. $1 lists what the views do not tell of processes.
+-- Whatever holds the horizon, oldest first. $1 has what the views do not tell of processes, and
+-- whether to list temporary tables.
 -- A remedy runs on this server as it is, and its comment says where it has its effect. A name goes
 -- into a comment as JSON, since a line break would end it.
 WITH process AS (
-    SELECT * FROM jsonb_to_recordset($1) AS (pid int, is_ignored bool, temp_schema oid)
+    SELECT * FROM jsonb_to_recordset($1 -> 0) AS (pid int, is_ignored bool, temp_schema oid)
 ), activity AS (
     SELECT *, pid IN (SELECT pid FROM pg_stat_replication) AND datid IS NULL AS is_standby,
            CASE WHEN backend_xmin IS NULL OR age(backend_xid) > age(backend_xmin)
@@ -56,6 +57,7 @@ WITH process AS (
      CROSS JOIN format('%s.%I', relnamespace::regnamespace, relname) name
      LEFT JOIN (process JOIN activity USING (pid)) ON temp_schema = relnamespace
      WHERE relpersistence = 't' AND relkind = 'r' AND relfrozenxid <> '0' AND NOT pg_is_in_recovery()
+       AND ($1 -> 1)::bool
      ORDER BY relnamespace, age(relfrozenxid) DESC)
 )
 SELECT kind, identifier, database, greatest(age(held), 0) AS xid_age, since, remedy, detail,

@@ -4,6 +4,7 @@
 //! a row is new to the statistics if its transaction is younger than the one that wrote them.
 
 use super::heaps;
+use crate::model::page::ItemState;
 use crate::model::sample::{Candidates, Sampling};
 use crate::model::staleness::{self as model, Staleness};
 use crate::model::xid::Xid;
@@ -34,16 +35,24 @@ pub fn of_heap(heap: &Heap, dead_rows: u64, sampling: Sampling) -> Changes {
         return Changes { staleness: Staleness::Stale, are_counted };
     }
     let seen = match (staleness::analyzed_by(heap.oid(), false), are_counted) {
-        (None, true) => 0,
-        (since, true) => new_rows(heap, since, Pages::Modified, sampling),
-        (since, false) => new_rows(heap, since, Pages::All, sampling).max(dead_rows),
+        (None, true) => Seen::default(),
+        (since, true) => look(heap, since, Pages::Modified, sampling),
+        (since, false) => look(heap, since, Pages::All, sampling),
     };
-    let staleness = staleness::rule(Some(heap)).judge(counted.max(seen) as f64, rows);
-    Changes { staleness, are_counted }
+    let changes = counted.max(seen.new_rows).max(if are_counted { 0 } else { dead_rows });
+    let staleness = staleness::rule(Some(heap)).judge(changes as f64, rows);
+    // Rows that have been vacuumed away leave only their holes, which do not say since when.
+    let least = if seen.has_holes && !are_counted { Staleness::Changed } else { Staleness::Fresh };
+    Changes { staleness: staleness.max(least), are_counted }
 }
 
-/// For the statistics of a table together with its partitions or inheritance children.
-pub fn of_family(parent: &Class, sampling: Sampling) -> Staleness {
+/// For the statistics of a table together with its partitions or inheritance children. Also returns
+/// the rows of them all, to be given as `earlier_rows` once they have been analyzed.
+pub fn of_family(
+    parent: &Class,
+    earlier_rows: Option<u64>,
+    sampling: Sampling,
+) -> (Staleness, u64) {
     let (since, mut rows, mut new) = (staleness::analyzed_by(parent.oid, true), 0.0, 0);
     for member in parent.family() {
         check_for_interrupts();
@@ -51,12 +60,14 @@ pub fn of_family(parent: &Class, sampling: Sampling) -> Staleness {
         (rows, new) = (rows + its_rows, new + its_new);
     }
     // Only a partitioned table's `reltuples` is that of the family.
-    let before = if parent.kind == Kind::Partitioned { parent.rows.max(0.0) } else { rows };
-    match since {
+    let recorded = if parent.kind == Kind::Partitioned { parent.rows.max(0.0) } else { rows };
+    let before = earlier_rows.map_or(recorded, |rows| rows as f64);
+    let staleness = match since {
         None if rows > 0.0 => Staleness::Stale,
         None => Staleness::Fresh,
         Some(_) => staleness::rule(None).judge((new as f64).max((rows - before).abs()), before),
-    }
+    };
+    (staleness, rows as u64)
 }
 
 /// Its rows, and those of them that were written after `since`.
@@ -74,11 +85,11 @@ fn of_member(oid: Oid, since: Option<Xid>, sampling: Sampling) -> (f64, u64) {
         .is_some_and(|(own, since)| !since.precedes(own));
     let is_unchanged = own_are_older && staleness::counted_changes(&heap) == (0, true);
     let pages = if is_unchanged { Pages::Modified } else { Pages::All };
-    let new = new_rows(&heap, since, pages, sampling);
+    let new = look(&heap, since, pages, sampling).new_rows;
     let size = heap.recorded_size();
     match size.pages > 0 && size.rows >= 0.0 {
         true => (size.rows / f64::from(size.pages) * f64::from(heap.pages()), new),
-        false => (new_rows(&heap, None, Pages::All, sampling) as f64, new),
+        false => (look(&heap, None, Pages::All, sampling).new_rows as f64, new),
     }
 }
 
@@ -88,8 +99,15 @@ enum Pages {
     All,
 }
 
-fn new_rows(heap: &Heap, since: Option<Xid>, pages: Pages, sampling: Sampling) -> u64 {
-    let (mut candidates, mut rows, next) = (Candidates::default(), 0, staleness::next_xid());
+#[derive(Default)]
+struct Seen {
+    new_rows: u64,
+    has_holes: bool,
+}
+
+fn look(heap: &Heap, since: Option<Xid>, pages: Pages, sampling: Sampling) -> Seen {
+    let (mut candidates, mut seen, next) =
+        (Candidates::default(), Seen::default(), staleness::next_xid());
     map::read(heap, 0..heap.pages(), |stretch| match pages {
         Pages::Modified => candidates.add(stretch),
         Pages::All => candidates.add_masked(stretch, stretch.present),
@@ -97,8 +115,10 @@ fn new_rows(heap: &Heap, since: Option<Xid>, pages: Pages, sampling: Sampling) -
     let most = sampling.pages.map_or(SAMPLE_PAGES, |pages| pages.min(SAMPLE_PAGES));
     let drawn = candidates.draw(Sampling { pages: Some(most), ..sampling });
     super::read_pages(heap, drawn, |mut pin, weight| {
-        let written = model::written_between(pin.share().page(), since, next);
-        rows += u64::from(written) * u64::from(weight);
+        let page = pin.share();
+        let written = model::written_between(page.page(), since, next);
+        seen.new_rows += u64::from(written) * u64::from(weight);
+        seen.has_holes |= page.page().items().any(|(_, item)| item.state() == ItemState::Unused);
     });
-    rows
+    seen
 }

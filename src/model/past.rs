@@ -113,12 +113,12 @@ impl Spread {
     /// With half of all entries dead, so many in a row come by chance once in four billion.
     pub const RUN: u32 = 32;
 
-    /// From a bulk delete for `stubs` stubs. A leaf that it deleted may have been emptied by the
-    /// B-tree itself, and tells of a run all the same.
-    pub fn of(stubs: u64, longest_run: u32, pages_deleted: u32) -> Option<Self> {
+    /// From a bulk delete that removed so many entries: an earlier run may have left it none. A leaf
+    /// that it deleted may have been emptied by the B-tree itself, and tells of a run all the same.
+    pub fn of(removed: u64, longest_run: u32, pages_deleted: u32) -> Option<Self> {
         if longest_run >= Self::RUN || pages_deleted > 0 {
             return Some(Self::InRuns);
         }
-        (stubs >= 4 * u64::from(Self::RUN)).then_some(Self::Scattered)
+        (removed >= 4 * u64::from(Self::RUN)).then_some(Self::Scattered)
     }
 }

@@ -6,9 +6,9 @@
 //! whenever the waits have changed, long before the other process does.
 
 use super::throttle::{Awaiting, nap};
-use super::{ffi, processes};
+use super::{compat, ffi, processes};
 use once_cell::sync::Lazy;
-use pgrx::pg_sys::{self, LockTagType, TimestampTz};
+use pgrx::pg_sys::{self, TimestampTz};
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -34,65 +34,80 @@ static LOOKED_AT: AtomicI64 = AtomicI64::new(0);
 
 /// Runs `body`. A wait of its that is part of a deadlock ends in the server's error 40P01.
 pub fn as_victim<R>(pace: Pace, body: impl FnOnce() -> R) -> R {
-    struct Disarm(ffi::TimeoutId::Type);
+    struct Disarm {
+        timer: ffi::TimeoutId::Type,
+        log_lock_waits: bool,
+    }
     impl Drop for Disarm {
         fn drop(&mut self) {
-            // SAFETY: the timer is registered, so this cannot fail.
-            unsafe { ffi::disable_timeout(self.0, false) }
+            // SAFETY: the timer is registered, so this cannot fail. The variable is this process's.
+            unsafe {
+                ffi::disable_timeout(self.timer, false);
+                pg_sys::log_lock_waits = self.log_lock_waits;
+            }
         }
     }
     let timer = *TIMER;
+    // SAFETY: reads a setting.
+    let _disarm = Disarm { timer, log_lock_waits: unsafe { pg_sys::log_lock_waits } };
     // SAFETY: the timer is registered.
     unsafe {
         let first = pg_sys::GetCurrentTimestamp() + FIRST_TICK_US;
         ffi::guarded(|| ffi::enable_timeout_every(timer, first, pace as i32));
     }
-    let _disarm = Disarm(timer);
     body()
 }
 
 /// Call it before queueing for a lock: a process that waits for us may be about to look.
 pub(super) fn let_others_look_first() {
-    // SAFETY: reads the clock and a setting.
-    let due = unsafe { pg_sys::GetCurrentTimestamp() - i64::from(pg_sys::DeadlockTimeout) * 1000 };
-    let is_imminent = |wait: &Wait| wait.since.abs_diff(due) < TOO_SOON.as_micros() as u64;
-    if waits().any(|wait| wait.may_be_for_us && is_imminent(&wait)) {
+    let is_imminent = |wait: &Wait| wait.overdue_us().unsigned_abs() < TOO_SOON.as_micros() as u64;
+    // SAFETY: this is not a signal handler.
+    if waits().any(|wait| is_imminent(&wait) && unsafe { compat::holds_lock(&wait.lock) }) {
         nap(TOO_SOON * 2, Awaiting::Neighbour);
     }
 }
 
 struct Wait {
     is_ours: bool,
-    may_be_for_us: bool,
+    lock: pg_sys::LOCKTAG,
     since: TimestampTz,
+}
+
+impl Wait {
+    /// How long ago the server looked for a deadlock. Negative if that is still to come.
+    fn overdue_us(&self) -> i64 {
+        // SAFETY: reads the clock and a setting.
+        unsafe {
+            ffi::GetCurrentTimestamp() - self.since - i64::from(pg_sys::DeadlockTimeout) * 1000
+        }
+    }
 }
 
 /// Takes no lock, as a signal handler may not. A torn reading is put right at the next tick.
 fn waits() -> impl Iterator<Item = Wait> {
     // SAFETY: the array of processes stays mapped, and each field is one aligned word.
     processes::entries().filter_map(|process| unsafe {
-        let tag = processes::awaited_lock(process)?;
+        let lock = processes::awaited_lock(process)?;
         let since = (&raw const (*process).waitStart.value).read_volatile().cast_signed();
-        let (is_ours, our_xid) = (process == pg_sys::MyProc, u32::from((*pg_sys::MyProc).xid));
-        // Waits for rows are common, and a needless look would cancel an autovacuum early.
-        let may_be_for_us = match u32::from(tag.locktag_type) {
-            LockTagType::LOCKTAG_TRANSACTION => our_xid != 0,
-            LockTagType::LOCKTAG_TUPLE | LockTagType::LOCKTAG_RELATION_EXTEND => false,
-            _ => true,
-        };
-        (since != 0).then_some(Wait { is_ours, may_be_for_us: may_be_for_us && !is_ours, since })
+        (since != 0).then_some(Wait { is_ours: process == pg_sys::MyProc, lock, since })
     })
 }
 
 unsafe extern "C-unwind" fn on_timer() {
-    let (mut we_wait, mut they_wait, mut digest) = (false, false, 0i64);
-    for wait in waits() {
-        we_wait |= wait.is_ours;
-        they_wait |= wait.may_be_for_us;
-        digest = digest.rotate_left(7) ^ wait.since;
-    }
-    if we_wait && they_wait && LOOKED_AT.swap(digest, Relaxed) != digest {
-        // SAFETY: this is the handler of the server's own timer.
-        unsafe { ffi::CheckDeadLockAlert() }
+    let Some(ours) = waits().find(|wait| wait.is_ours) else { return };
+    // A look cancels an autovacuum that is in our way, so take one only if a cycle is possible.
+    // SAFETY: we are asleep in `ProcSleep`, which leaves the table of locks alone.
+    let is_for_us = |wait: Wait| !wait.is_ours && unsafe { compat::holds_lock(&wait.lock) };
+    let digest = waits().fold(0i64, |digest, wait| digest.rotate_left(7) ^ wait.since);
+    let looks = waits().any(is_for_us) && LOOKED_AT.swap(digest, Relaxed) != digest;
+    // SAFETY: a variable of this process, and the handler of the server's own timer.
+    unsafe {
+        // Once it has looked, `ProcSleep` logs that it is still waiting at every wake-up.
+        if looks || ours.overdue_us() > FIRST_TICK_US {
+            (&raw mut pg_sys::log_lock_waits).write_volatile(false);
+        }
+        if looks {
+            ffi::CheckDeadLockAlert();
+        }
     }
 }

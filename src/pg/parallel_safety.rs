@@ -44,9 +44,13 @@ pub fn has_safe_expressions(index: &Index) -> bool {
 }
 
 fn of_function(function: Oid) -> Safety {
-    // SAFETY: the index depends on the function, whose row is pinned while it is read.
+    // SAFETY: the function's row is pinned while it is read.
     let (label, language) = unsafe {
         let row = pg_sys::SearchSysCache1(SysCacheIdentifier::PROCOID as i32, function.into());
+        // An optional support function can be dropped while the server's cache still lists it.
+        if row.is_null() {
+            return Safety::InLeader;
+        }
         let form: &pg_sys::FormData_pg_proc = &*pg_sys::heap_tuple_get_struct(row);
         let facts = (form.proparallel as u8, form.prolang.to_u32());
         pg_sys::ReleaseSysCache(row);

@@ -62,7 +62,7 @@ impl Lock {
             });
         };
         let result = match wait {
-            Wait::No => return false,
+            Wait::No | Wait::AtMost(Duration::ZERO) => return false,
             Wait::Yes => error::catch(queue),
             Wait::AtMost(time) => transaction::attempt(|| settings::with_lock_timeout(time, queue)),
         };
@@ -94,8 +94,8 @@ impl Wait {
         const LEAST: Duration = Duration::from_millis(100);
         let body = || deadlock::as_victim(pace, body);
         match self {
-            Wait::Yes => body(),
-            Wait::No => settings::with_lock_timeout(LEAST, body),
+            // As core's `SKIP_LOCKED`, not to wait is about relations alone.
+            Wait::Yes | Wait::No => body(),
             Wait::AtMost(time) => settings::with_lock_timeout(time.max(LEAST), body),
         }
     }

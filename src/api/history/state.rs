@@ -33,6 +33,9 @@ struct Saved {
     #[serde(flatten)]
     past: Past,
     pass: Option<Pass>,
+    /// The rows of the table and its descendants when a job last analyzed them, or first saw them.
+    #[serde(default)]
+    family_rows: Option<u64>,
 }
 
 /// The bytes that the state describes. A rewrite, `TRUNCATE` or `pg_upgrade` makes them others.
@@ -97,7 +100,9 @@ impl State {
     /// What to store, unless that is what is stored.
     pub(super) fn changes(&self) -> Option<Value> {
         let Self { stored, now } = self;
-        let is_empty = |saved: &Saved| saved.past == Past::default() && saved.pass.is_none();
+        let is_empty = |saved: &Saved| {
+            saved.past == Past::default() && saved.pass.is_none() && saved.family_rows.is_none()
+        };
         (now != stored && !(is_empty(now) && is_empty(stored)))
             .then(|| serde_json::to_value(now).expect("state is plain data"))
     }
@@ -113,6 +118,14 @@ impl State {
         self.now.past.put_off += 1;
     }
 
+    pub fn family_rows(&self) -> Option<u64> {
+        self.now.family_rows
+    }
+
+    pub fn note_family_rows(&mut self, rows: u64) {
+        (self.now.format, self.now.family_rows) = (FORMAT, Some(rows));
+    }
+
     /// Until `learn` hears otherwise, the run that begins now has not finished.
     pub fn begin(&mut self) {
         self.now.past.is_unfinished = true;
@@ -121,7 +134,12 @@ impl State {
     fn follow(&mut self, filenode: u32) {
         let file = File::of(filenode);
         if self.now.file != file {
-            self.now = Saved { format: FORMAT, file, ..Saved::default() };
+            self.now = Saved {
+                format: FORMAT,
+                file,
+                family_rows: self.now.family_rows,
+                ..Saved::default()
+            };
         }
     }
 
@@ -160,7 +178,9 @@ impl State {
         let past = &mut self.now.past;
         if report.ends_pass && report.outcome == Outcome::Done {
             past.is_unfinished = false;
-            past.put_off = if report.lp_dead_left > 0 { past.put_off + 1 } else { 0 };
+            // Stubs that outlast even the run that was owed are there by the user's wish.
+            let puts_off = report.lp_dead_left > 0 && !past.has_waited_enough();
+            past.put_off = if puts_off { past.put_off + 1 } else { 0 };
             past.index_pages_to_recycle = report.index_pages_to_recycle;
         }
         if let Some(memory) = report.memory.take() {

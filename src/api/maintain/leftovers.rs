@@ -26,6 +26,10 @@ pub struct Leftovers(BTreeMap<u32, Left>);
 
 impl Leftovers {
     pub fn note(&mut self, table: Oid, is_done: bool, reason: &str, advice: Option<&Advice>) {
+        // An `ANALYZE` that is left must not hide that the table is overdue.
+        if advice.is_none() && self.0.contains_key(&table.to_u32()) {
+            return;
+        }
         let age = advice.map(|advice| advice.age);
         let age = age.filter(|age| age.is_held || (age.can_advance && !is_done));
         // Rows that were written a moment ago are no news.

@@ -133,8 +133,7 @@ impl Job {
         self.record.add(target, &report, ending, Some(&advice));
 
         let was_resumed = began.next_block.is_some_and(|block| block > 0);
-        let was_held =
-            advice.is_held_by_feedback() && report.tuples_recently_dead > report.tuples_removed;
+        let was_held = advice.is_held_by_feedback() && report.tuples_recently_dead > 0;
         (is_done && (was_resumed || was_held)).then(|| {
             // The next turn must find the state that this one has left.
             self.record.journal.write();
@@ -151,31 +150,39 @@ impl Job {
 
     /// Nothing else ever analyzes a table for changes to its partitions or children.
     pub(super) fn analyze_parent(&mut self, parent: Oid) {
-        if self.analyzes == Some(false) || self.is_late() {
-            return;
-        }
         let (target, sampling) =
             (Target::table(parent, None), Sampling { pages: None, seed: None });
         let least = if self.analyzes == Some(true) { Staleness::Changed } else { Staleness::Stale };
+        let mut state = OWN.each(|| States::of([parent])).take(parent);
         let judge = || {
-            Class::find(parent).is_some_and(|class| {
-                changes::of_family(&class, sampling) >= least && fits_lock_table(&class)
-            })
+            let class = Class::find(parent)?;
+            let (staleness, rows) = changes::of_family(&class, state.family_rows(), sampling);
+            let is_due = staleness >= least;
+            (!is_due || fits_lock_table(&class)).then_some((is_due, rows))
         };
         match OWN.each(|| attempt(judge)) {
-            Ok(true) => self.analyze_alone(target),
-            Ok(false) => {}
+            Ok(Some((is_due, rows))) => {
+                let is_new = !is_due && state.family_rows().is_none();
+                if is_new || (is_due && self.analyze_alone(target)) {
+                    state.note_family_rows(rows);
+                    self.record.journal.keep(parent, state);
+                }
+            }
+            Ok(None) => {}
             Err(error) => self.record.fail(target, Report::default(), error),
         }
     }
 
-    /// History is about vacuums, so this is in it only if it could not be done.
-    fn analyze_alone(&mut self, target: Target) {
+    /// History is about vacuums, so this is in it only if it could not be done. True if it was.
+    fn analyze_alone(&mut self, target: Target) -> bool {
         let mut report = Report { relation: target.oid.to_u32(), ..Report::default() };
         let why = match self.analyze(target) {
-            Ok(Ok(())) => return,
+            Ok(Ok(())) => return true,
             Ok(Err(why)) => why,
-            Err(error) => return self.record.fail(target, report, error),
+            Err(error) => {
+                self.record.fail(target, report, error);
+                return false;
+            }
         };
         report.reason = format!("It needs only ANALYZE, which is left undone because {why}.");
         report.outcome = match why {
@@ -185,11 +192,12 @@ impl Job {
                 Outcome::Locked
             }
             Undone::Stopped(stop) => stop.into(),
-            Undone::NoXid => return,
+            Undone::NoXid => return false,
         };
         let is_unreached = why == Undone::Stopped(Stop::Deadline);
         let ending = if is_unreached { Ending::NotReached } else { Ending::AsReported };
         self.record.add(target, &report, ending, None);
+        false
     }
 
     fn analyze(&self, target: Target) -> Result<Result<(), Undone>, Error> {

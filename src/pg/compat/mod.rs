@@ -3,6 +3,7 @@
 mod access;
 mod brin;
 mod freezing;
+mod locks;
 mod resources;
 mod statement;
 mod statistics;
@@ -18,6 +19,7 @@ mod read_ahead;
 pub use access::*;
 pub use brin::*;
 pub use freezing::*;
+pub use locks::*;
 pub use read_ahead::Reader;
 pub use resources::*;
 pub use statement::*;

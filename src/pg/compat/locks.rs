@@ -1,0 +1,29 @@
+//! The locks that this process holds.
+
+use crate::pg::ffi;
+use pgrx::pg_sys::{self, LOCKTAG, LockTagType};
+
+/// Whether we hold the lock, in any mode. A signal handler may call it.
+///
+/// # Safety
+/// The process is not in the middle of changing its table of locks.
+pub unsafe fn holds_lock(tag: &LOCKTAG) -> bool {
+    // SAFETY: the caller's promise. The look-up only reads, and cannot fail.
+    unsafe {
+        // The lock on our own virtual transaction is not in that table.
+        if u32::from(tag.locktag_type) == LockTagType::LOCKTAG_VIRTUALTRANSACTION {
+            #[cfg(any(feature = "pg15", feature = "pg16"))]
+            return tag.locktag_field1.cast_signed() == (*pg_sys::MyProc).backendId;
+            #[cfg(any(feature = "pg17", feature = "pg18"))]
+            return tag.locktag_field1.cast_signed() == (*pg_sys::MyProc).vxid.procNumber;
+        }
+        (pg_sys::AccessShareLock..=pg_sys::AccessExclusiveLock).any(|mode| {
+            ffi::LockHeldByMe(
+                tag,
+                mode as pg_sys::LOCKMODE,
+                #[cfg(any(feature = "pg17", feature = "pg18"))]
+                false,
+            )
+        })
+    }
+}
