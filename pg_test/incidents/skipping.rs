@@ -71,6 +71,28 @@ fn a_table_that_is_read_by_index_only_scans_keeps_its_map() {
 }
 
 #[test]
+fn an_index_only_scan_that_comes_now_and_then_is_expected_again() {
+    let twins = Twins::new(
+        "CREATE TABLE t (id int PRIMARY KEY, k int, pad char(60)) WITH (fillfactor = 70);
+         INSERT INTO t SELECT i, 0, '' FROM generate_series(1, 20000) i; CREATE INDEX ON t (k); ANALYZE t",
+    );
+    for round in 0..=12 {
+        for (db, vacuum) in [(&twins.core, "VACUUM t"), (&twins.ours, AUTO)] {
+            db.run(&format!(
+                "UPDATE t SET k = abs(hashint4(id + {round})) WHERE hashint4(id * 16 + {round}) % 20 = 0"
+            ));
+            db.flush_statistics();
+            db.run(vacuum);
+        }
+        if round % 3 == 0 {
+            let query = "SELECT count(id) FROM t WHERE id < 3000";
+            let [core, ours] = twins.both().map(|db| db.cost(query).int("buffers"));
+            assert!(ours <= core + 2, "{ours} buffers against {core} in round {round}");
+        }
+    }
+}
+
+#[test]
 fn a_small_purge_is_not_put_off_once_its_entries_are_known_to_lie_in_runs() {
     assert_costs_as_with_core(
         "CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t SELECT generate_series(1, 300000);

@@ -51,14 +51,17 @@ pub(super) fn live_rows(plan: &Plan, census: &Census) -> f64 {
 /// What a run that has seen the whole table leaves for the next.
 pub(super) fn remember(plan: &Plan, ledger: &Ledger, live_rows: u64) -> Memory {
     let (stubs_left, before) = (ledger.stubs_left(), plan.past.memory.as_ref());
+    let reads = Index::reads(plan.indexes.iter().map(|(index, _)| index));
+    let unfetched_for = before.map_or(0, |before| {
+        let unfetched = |reads| before.unfetched(reads, ledger.census.stubs, live_rows);
+        before.unfetched_for_next(reads.and_then(unfetched))
+    });
     let (live_rows, deletes, reads) = match before {
         Some(before) if stubs_left > 0 => (before.live_rows, before.deletes, before.reads),
-        _ => {
-            let reads = Index::reads(plan.indexes.iter().map(|(index, _)| index));
-            (live_rows, plan.heap.deletes(), reads.unwrap_or_default())
-        }
+        _ => (live_rows, plan.heap.deletes(), reads.unwrap_or_default()),
     };
-    let mut next = Memory { stubs_left, live_rows, deletes, reads, ..Memory::default() };
+    let mut next =
+        Memory { stubs_left, live_rows, deletes, reads, unfetched_for, ..Memory::default() };
     let nothing = Memory::default();
     for ((_, now), result) in plan.indexes.iter().zip(&ledger.indexes) {
         let stats = result.stats.filter(|_| result.bulk_deletes > 0);

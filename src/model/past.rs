@@ -6,6 +6,9 @@ use serde::{Deserialize, Serialize};
 const MOST_PUT_OFF: u32 = 8;
 /// An index that is found to have grown this much is not drifting, and gets no tolerance.
 const LEAP_SHARE: f64 = 0.03;
+/// A query that was seen once is expected again for this many runs. It may be a weekly report. And
+/// once stubs stay, an index-only scan fetches its rows, and can no longer be told from another.
+const QUERY_EXPECTED_FOR: u32 = 32;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Past {
@@ -40,6 +43,9 @@ pub struct Memory {
     /// The files of the indexes that have grown in a leap, and not stood still since.
     #[serde(default)]
     pub growing: Vec<u32>,
+    /// For how many more runs to assume that queries read index entries without fetching rows.
+    #[serde(default)]
+    pub unfetched_for: u32,
 }
 
 /// `idx_tup_read` and `idx_tup_fetch`, summed over a table's indexes.
@@ -91,6 +97,24 @@ impl Memory {
             false => self.growing.contains(&now.filenode),
         };
         next.growing.extend(is_growing.then_some(now.filenode));
+    }
+
+    /// How many index entries queries have read without fetching a row since the last Reap, if that
+    /// is more than lookups explain. Those meet dead entries in proportion to their share, and only
+    /// once each. `None` if the statistics have been reset.
+    pub fn unfetched(&self, now: IndexReads, stubs: u64, live_rows: u64) -> Option<u64> {
+        let rows = now.rows.checked_sub(self.reads.rows)?;
+        let unfetched = now.entries.checked_sub(self.reads.entries)?.saturating_sub(rows);
+        let expected = rows as f64 * (stubs as f64 / live_rows.max(1) as f64).min(1.0);
+        Some(if unfetched as f64 > expected + f64::from(Spread::RUN) { unfetched } else { 0 })
+    }
+
+    /// The next run's `unfetched_for`, given what `unfetched` says in this one.
+    pub fn unfetched_for_next(&self, unfetched: Option<u64>) -> u32 {
+        match unfetched {
+            Some(1..) => QUERY_EXPECTED_FOR,
+            _ => self.unfetched_for.saturating_sub(1),
+        }
     }
 
     fn index(&self, now: IndexNow) -> Option<IndexMemory> {

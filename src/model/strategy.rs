@@ -211,22 +211,18 @@ fn why_reap(facts: &Facts) -> Option<String> {
     why_queries_pay(facts, memory)
 }
 
-/// A lookup that fetches its rows meets dead entries in proportion to their share, and only once
-/// each. More entries than that are read by index-only scans, which pay for every page with a
-/// stub, by bitmap scans, which visit it, or by scans that start among the dead.
+/// Entries are read without their rows by index-only scans, which pay for every page with a stub,
+/// by bitmap scans, which visit it, and by scans that start among the dead.
 fn why_queries_pay(facts: &Facts, memory: &Memory) -> Option<String> {
-    let since_reap = || {
-        let (now, then) = (facts.reads?, memory.reads);
-        facts.deletes.checked_sub(memory.deletes)?;
-        Some((now.entries.checked_sub(then.entries)?, now.rows.checked_sub(then.rows)?))
-    };
-    let Some((entries, rows)) = since_reap() else {
-        return Some("no statistics say how the indexes are read".into());
-    };
-    let unfetched = entries.saturating_sub(rows);
-    let expected = rows as f64 * (facts.stubs as f64 / facts.live_rows.max(1) as f64).min(1.0);
-    (unfetched as f64 > expected + f64::from(Spread::RUN))
-        .then(|| format!("queries have read {unfetched} index entries without fetching a row"))
+    let reads = facts.reads.filter(|_| facts.deletes >= memory.deletes);
+    match reads.and_then(|reads| memory.unfetched(reads, facts.stubs, facts.live_rows)) {
+        None => Some("no statistics say how the indexes are read".into()),
+        Some(0) => (memory.unfetched_for > 0)
+            .then(|| "earlier queries have read index entries without fetching a row".into()),
+        Some(count) => {
+            Some(format!("queries have read {count} index entries without fetching a row"))
+        }
+    }
 }
 
 #[cfg(test)]
