@@ -4,7 +4,7 @@ PG_CONFIG ?= pg_config
 export PG_CONFIG
 
 .PHONY: all install uninstall deb demo setup test test-all torture test-upstream test-install \
-	test-nights test-update test-upgrade lint bench clean help
+	test-misuses test-planted test-nights test-update test-upgrade lint bench clean help
 .NOTPARALLEL:
 
 ##Installing: PG_CONFIG=path names the server
@@ -22,12 +22,16 @@ demo: ## Bloat a table in a throwaway cluster and vacuum it
 	@scripts/demo
 setup: ## Only install what is missing, so that plain `cargo pgrx test` works
 	@scripts/setup "$${PG:-15}"
-test: ## Run the tests [TEST=filter]
+test: ## Run the tests [TEST=filter] [PROFILE=release]
 	@scripts/test
 test-all: ## Run them on all five servers [TEST=filter]
 	@scripts/test 15 16 17 18 15-assert
 torture: ## Vacuum under writers and crashes, on 15-assert [DURATION=seconds] [SEED=n]
 	@scripts/torture
+test-misuses: ## Show that code which would break an invariant does not build
+	@scripts/test-misuses
+test-planted: ## Plant each known bug, and show that a test catches it [BUG=name]
+	@scripts/test-planted
 test-nights: ## Compare many nights of maintain with VACUUM, on 15 and 18 [NIGHTS=30] [SEEDS=5]
 	@scripts/test-nights
 test-upstream: ## Run PostgreSQL 15's own suites with VACUUM intercepted
@@ -38,7 +42,7 @@ test-update: ## Build 0.1.0, use it, and update it to this version
 	@scripts/test-update
 test-upgrade: ## Take a cluster and its history from 15 to 18 with pg_upgrade
 	@scripts/test-upgrade
-lint: ## Run rustfmt, shellcheck, and clippy for every version or for PG
+lint: ## Run rustfmt, shellcheck, the check of imports, and clippy for every version or for PG
 	@scripts/lint
 bench: ## Race core VACUUM [ONLY=name,...]; `bench/run --help` lists the options
 	@bench/run

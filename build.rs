@@ -26,7 +26,7 @@ const FUNCTIONS: &str = "_bt_(start_vacuum|end_vacuum|end_vacuum_callback|checkp
     |brinRevmap(Initialize|Terminate|DesummarizeRange)|brinGetTupleForHeapBlock\
     |fsm_get_(max_)?avail|CheckDeadLockAlert|GetCurrentTimestamp|LockHeldByMe|find_all_inheritors|get_partition_ancestors\
     |standard_ProcessUtility|RegisterTimeout|enable_timeout_every|disable_timeout|get_timeout_active\
-    |get_timeout_finish_time|err(start|code|msg_internal|detail_internal|hint|finish)";
+    |get_timeout_finish_time|err(start|code|context_msg|msg_internal|detail_internal|hint|finish)";
 const TYPES: &str = "BT(VacState|PendingFSM|VacuumPosting|VacuumPostingData|CycleId\
     |PageOpaqueData)|Brin(Revmap|Tuple)|FormData_pg_inherits|FSMPageData\
     |TimeoutId|timeout_handler_proc|xl_heap_(prune|vacuum|freeze_tuple)";
@@ -49,7 +49,7 @@ fn digest(path: &Path, hasher: &mut DefaultHasher) -> io::Result<()> {
 /// Differs whenever the layout of what a leader shares with its workers may.
 fn name_the_build() -> Result<(), Box<dyn Error>> {
     let mut hasher = DefaultHasher::new();
-    for path in ["src", "Cargo.lock"] {
+    for path in ["src", "model/src", "Cargo.lock"] {
         println!("cargo::rerun-if-changed={path}");
         digest(Path::new(path), &mut hasher)?;
     }
@@ -68,6 +68,14 @@ fn main() -> Result<(), Box<dyn Error>> {
         .find(|major| env::var_os(format!("CARGO_FEATURE_PG{major}")).is_some())
         .ok_or("choose a server with one of the features pg15, pg16, pg17 and pg18")?;
     let server = Pgrx::from_config()?.get(&format!("pg{major}"))?;
+
+    // A test that needs one of these counts as ignored on a server without it.
+    for extension in ["citus", "pg_cron", "rum"] {
+        println!("cargo::rustc-check-cfg=cfg(has_{extension})");
+        if server.extension_dir()?.join(format!("{extension}.control")).exists() {
+            println!("cargo::rustc-cfg=has_{extension}");
+        }
+    }
 
     let mut builder = bindgen::builder()
         .header_contents("vacuum_ext.h", HEADERS)

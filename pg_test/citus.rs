@@ -1,6 +1,6 @@
 //! A Citus coordinator with two workers, where the server has Citus.
 
-use crate::support::{Cluster, Session, skip};
+use crate::support::{Cluster, Session};
 
 /// The nodes reach each other through their sockets only, and report to nobody.
 const SETTINGS: [&str; 5] = [
@@ -37,12 +37,8 @@ fn contents(worker: &Session) -> (i64, i64) {
 }
 
 #[test]
+#[cfg_attr(not(has_citus), ignore = "this server has no Citus")]
 fn every_way_cleans_every_shard() {
-    let probe = "SELECT count(*) > 0 FROM pg_available_extensions WHERE name = 'citus'";
-    if !Cluster::start().connect().is(probe) {
-        skip("this server has no Citus");
-        return;
-    }
     let nodes = [node(), node(), node()];
     let [db, workers @ ..] = nodes.each_ref().map(|(cluster, _)| cluster.connect());
     db.run(&format!("SELECT citus_set_coordinator_host('{}', 5432)", nodes[0].1));

@@ -199,16 +199,6 @@ fn a_partial_run_leaves_relfrozenxid_and_the_statistics_alone() {
 }
 
 #[test]
-fn relfrozenxid_advanced_by_a_partial_run_is_noticed() {
-    let cluster = Cluster::without_page_images();
-    let db = cluster.connect();
-    oldest_xid_last(&db);
-    db.inject("bug_partial_frozenxid=on");
-    db.vacuum("'t', last_block => 238");
-    assert!(db.damage("t")[0].contains("precedes"), "{:?}", db.damage("t"));
-}
-
-#[test]
 fn skipping_unfrozen_pages_holds_relfrozenxid_until_a_run_is_aggressive() {
     let cluster = Cluster::without_page_images();
     cluster.connect().run(&format!("{BLOATED}; VACUUM t; DELETE FROM t WHERE id IN (1, 401)"));

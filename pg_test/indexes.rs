@@ -154,21 +154,6 @@ fn reap_frees_only_what_the_scan_recorded_and_looks_at_the_page_anew() {
 }
 
 #[test]
-fn a_skipped_index_and_an_early_map_bit_are_noticed() {
-    for (bug, strategy, finding) in [
-        ("bug_skip_index", "complete", "dangles"),
-        ("bug_early_map_bit", "heap_only", "is not all-visible"),
-    ] {
-        let cluster = Cluster::start();
-        let db = cluster.connect();
-        db.run(&format!("{BLOATED}; DELETE FROM t WHERE id % 3 = 1"));
-        db.inject(&format!("{bug}=on"));
-        db.vacuum(&format!("'t', strategy => '{strategy}'"));
-        assert!(db.damage("t").iter().any(|damage| damage.ends_with(finding)), "{bug}");
-    }
-}
-
-#[test]
 fn a_later_round_removes_what_has_entered_a_gin_pending_list_since_the_first() {
     let cluster = Cluster::start();
     let db = cluster.connect();

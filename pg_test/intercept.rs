@@ -1,6 +1,6 @@
 //! `VACUUM` with `vacuum_ext.intercept_vacuum` on, judged by the same statement with it off.
 
-use crate::support::{BLOATED, Cluster, EMPTY_TAIL, Likeness, MAJOR, Session, Twins};
+use crate::support::{BLOATED, Cluster, EMPTY_TAIL, Likeness, MAJOR, Message, Session, Twins};
 use std::process::Command;
 
 pub const INTERCEPT: &str = "LOAD 'vacuum_ext'; SET vacuum_ext.intercept_vacuum = on";
@@ -89,7 +89,8 @@ fn zoo() -> Twins {
 /// All that a client can tell: the error, the warnings, and what was vacuumed and analyzed.
 fn effects(db: &Session, statement: &str) -> Vec<String> {
     let error = db.try_run(statement).err().map(|error| *error);
-    let mut effects: Vec<_> = db.notices().iter().chain(&error).map(|m| format!("{m:?}")).collect();
+    let spell = |said: Message| format!("{:?}", Message { source: Default::default(), ..said });
+    let mut effects: Vec<_> = db.notices().into_iter().chain(error).map(spell).collect();
     // The order of `pg_class` is not fixed.
     effects.sort();
     effects.extend(db.column(

@@ -5,6 +5,7 @@ pub mod support;
 mod bad_input;
 mod citus;
 mod docs;
+mod errors;
 mod expressions;
 mod failsafe;
 mod finish;

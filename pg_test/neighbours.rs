@@ -304,10 +304,7 @@ fn a_bloom_index_ends_as_with_core() {
 }
 
 #[test]
+#[cfg_attr(not(has_rum), ignore = "this server has no RUM")]
 fn a_rum_index_ends_as_with_core() {
-    let has_rum = "SELECT count(*) = 1 FROM pg_available_extensions WHERE name = 'rum'";
-    if !Cluster::start().connect().is(has_rum) {
-        return skip("this server has no RUM");
-    }
     index_ends_as_with_core("rum");
 }

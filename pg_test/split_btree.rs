@@ -41,10 +41,10 @@ fn split_leaf(db: &Session, leaf: i64) {
 /// Frees the leaves of the rows in `freed`, holds one participant at a leaf until the other has
 /// nothing left, and splits that leaf. Returns the damage, and where dead entries were moved.
 /// The leader owns the index, and `holder` is the one that is held.
-fn split_behind_the_scan(freed: &str, holder: &str, inject: &str) -> (Vec<String>, Vec<i64>) {
+fn split_behind_the_scan(freed: &str, holder: &str) -> (Vec<String>, Vec<i64>) {
     let (cluster, db) = start(&format!("DELETE FROM t WHERE {freed}; VACUUM t"));
     db.burn_xids(2);
-    db.run(&format!("VACUUM t; {THIN_OUT}; SET vacuum_ext.inject = '{inject}'"));
+    db.run(&format!("VACUUM t; {THIN_OUT}"));
     let (free, size) = (deleted_pages(&db), db.pages("keys"));
     let writer = cluster.connect();
     let (worker, leader) = (db.pause_at("worker_start"), db.pause_at("leader/btree_page@1"));
@@ -76,7 +76,7 @@ const HIGH_LEAVES: &str = "n BETWEEN 10500 AND 11900";
 #[test]
 fn entries_that_a_split_moves_to_a_lower_finished_range_are_found() {
     for holder in HOLDERS {
-        let (damage, moved) = split_behind_the_scan(LOW_LEAVES, holder, "");
+        let (damage, moved) = split_behind_the_scan(LOW_LEAVES, holder);
         assert!(moved.iter().any(|&leaf| leaf < 32), "{moved:?}");
         assert_eq!(damage, [""; 0]);
     }
@@ -85,7 +85,7 @@ fn entries_that_a_split_moves_to_a_lower_finished_range_are_found() {
 #[test]
 fn entries_that_a_split_moves_to_a_higher_finished_range_are_found() {
     for holder in HOLDERS {
-        let (damage, moved) = split_behind_the_scan(HIGH_LEAVES, holder, "");
+        let (damage, moved) = split_behind_the_scan(HIGH_LEAVES, holder);
         assert!(moved.iter().any(|leaf| (192..230).contains(leaf)), "{moved:?}");
         assert_eq!(damage, [""; 0]);
     }
@@ -93,19 +93,11 @@ fn entries_that_a_split_moves_to_a_higher_finished_range_are_found() {
 
 #[test]
 fn entries_that_a_split_moves_past_the_old_end_are_found() {
-    // Reading the new blocks must be enough, with or without the list of siblings.
-    for (holder, inject) in HOLDERS.into_iter().flat_map(|h| [(h, ""), (h, "bug_no_revisit=on")]) {
-        let (damage, moved) = split_behind_the_scan("false", holder, inject);
+    // Reading the new blocks must be enough, so this passes with `planted/no_revisit.patch` too.
+    for holder in HOLDERS {
+        let (damage, moved) = split_behind_the_scan("false", holder);
         assert!(!moved.is_empty());
         assert_eq!(damage, [""; 0]);
-    }
-}
-
-#[test]
-fn a_scan_that_ignores_splits_is_noticed() {
-    for (freed, holder) in [LOW_LEAVES, HIGH_LEAVES].into_iter().zip(HOLDERS) {
-        let (damage, _) = split_behind_the_scan(freed, holder, "bug_no_revisit=on");
-        assert!(damage.iter().any(|damage| damage.ends_with("dangles")), "{freed}");
     }
 }
 

@@ -173,14 +173,14 @@ fn torn_pages_are_mended_by_recovery() {
 }
 
 /// What a standby's snapshot from before `change` counts after our vacuum, unless it is cancelled.
-fn old_standby_count(primary: Cluster, change: &str, arguments: &str, inject: &str) -> Option<i64> {
+fn old_standby_count(primary: Cluster, change: &str, arguments: &str) -> Option<i64> {
     let db = primary.connect();
     db.run("CREATE TABLE t AS SELECT generate_series(1, 2000) id; CREATE INDEX ON t (id)");
     db.run("VACUUM FREEZE t");
     let standby = primary.stock_standby(&["max_standby_streaming_delay = 0"]);
     standby.catch_up(&primary);
     let reader = standby.connect().old_snapshot();
-    db.run(&format!("{change}; CHECKPOINT; SET vacuum_ext.inject = '{inject}'"));
+    db.run(&format!("{change}; CHECKPOINT"));
     // Or the snapshots that poll the standby could be old enough to be cancelled too.
     standby.catch_up(&primary);
     db.vacuum(arguments);
@@ -195,22 +195,16 @@ const INSERT_MORE: &str = "INSERT INTO t SELECT generate_series(1, 1000)";
 
 #[test]
 fn an_old_standby_snapshot_conflicts_with_pruning() {
-    assert_eq!(old_standby_count(Cluster::start(), DELETE_HALF, "'t'", ""), None);
-}
-
-#[test]
-fn a_prune_record_without_a_horizon_is_noticed() {
-    let count = old_standby_count(Cluster::start(), DELETE_HALF, "'t'", "bug_no_conflict=on");
-    assert_eq!(count, Some(1000));
+    assert_eq!(old_standby_count(Cluster::start(), DELETE_HALF, "'t'"), None);
 }
 
 #[test]
 fn an_old_standby_snapshot_conflicts_with_map_bits() {
     // Nothing is frozen, so the map's record alone must conflict.
     let primary = Cluster::without_page_images;
-    assert_eq!(old_standby_count(primary(), INSERT_MORE, "'t'", ""), None);
+    assert_eq!(old_standby_count(primary(), INSERT_MORE, "'t'"), None);
     let after_reap = "INSERT INTO t VALUES (0); BEGIN; INSERT INTO t VALUES (0); ROLLBACK";
-    assert_eq!(old_standby_count(primary(), after_reap, "'t', strategy => 'complete'", ""), None);
+    assert_eq!(old_standby_count(primary(), after_reap, "'t', strategy => 'complete'"), None);
 }
 
 #[test]
@@ -221,23 +215,7 @@ fn an_old_standby_snapshot_conflicts_with_freezing() {
     // With an xmax to clear, the server's own routine plans the freezing.
     let locked = change.replace("BEGIN", "SELECT FROM t WHERE id = 0 FOR UPDATE; BEGIN");
     for change in [change, &locked] {
-        assert_eq!(
-            old_standby_count(Cluster::start(), change, "'t', \"freeze\" => true", ""),
-            None
-        );
+        assert_eq!(old_standby_count(Cluster::start(), change, "'t', \"freeze\" => true"), None);
     }
-    assert_eq!(old_standby_count(Cluster::start(), INSERT_MORE, "'t'", ""), None);
-}
-
-#[test]
-fn a_record_left_out_is_noticed() {
-    let primary = Cluster::without_checksums(&[]);
-    let standby = primary.stock_standby(&[]);
-    let db = primary.connect();
-    db.run(BLOATED);
-    db.inject("bug_missing_wal=on");
-    db.vacuum("'t'");
-    standby.catch_up(&primary);
-    assert!(layout(&standby.connect()) != layout(&db));
-    assert!(standby.connect().damage("t")[0].ends_with("is not all-visible"));
+    assert_eq!(old_standby_count(Cluster::start(), INSERT_MORE, "'t'"), None);
 }

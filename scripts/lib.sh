@@ -133,6 +133,17 @@ build_against() {
     done
 }
 
+# Copies the source to $scratch/source, for a test that changes it. Call build_against first.
+copy_source() {
+    mkdir "$scratch/source"
+    cp -r "$repo"/{Cargo.*,*.control,*.md,bench,build.rs,docs,lint,model,pg_test,scripts,sql,src} \
+        "$scratch/source"
+    at_exit forget_builds
+}
+
+# Cargo cannot tell the library that another copy of the source leaves in `target` from this one's.
+forget_builds() { env -C "$repo" cargo clean --quiet --profile dev --package vacuum_ext; }
+
 # Copies a private server to a directory and puts the copy's programs first on PATH. What is
 # installed there disturbs no other run, and no other run disturbs it. Sets `staged_pg_config`.
 stage_server() {

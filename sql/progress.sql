@@ -1,5 +1,5 @@
 -- The leader fills the last five slots of its entry, which the server leaves unused: an index, a
--- mark, the workers, the thousandths done, and the milliseconds left. See src/pg/progress.rs.
+-- mark, the workers, the thousandths done, and the milliseconds left. See src/pg/stats/progress.rs.
 CREATE VIEW vacuum_ext.progress AS
 SELECT
     run.pid,

@@ -1,11 +1,11 @@
 //! A parallel, block-range vacuum for stock PostgreSQL.
 //!
-//! Imports go one way: `api`, then `inspect`, then `engine`, then `pg`, then `model`.
+//! Imports go one way: `api`, `jobs`, `inspect`, `engine`, `pg`, and the crate `model`.
 
 mod api;
 mod engine;
 mod inspect;
-mod model;
+mod jobs;
 mod pg;
 
 #[allow(unsafe_code)]
@@ -13,12 +13,12 @@ mod magic {
     pgrx::pg_module_magic!(name, version);
 }
 
-load_hook!(load);
+pg::runtime::error::load_hook!(load);
 
 fn load() {
-    pg::check_server_version();
-    pg::settings::define();
-    pg::hook::install(api::intercept::begin);
+    pg::process::server::check_version();
+    pg::runtime::settings::define();
+    pg::sql::hook::install(api::intercept::begin);
 }
 
 /// What pgrx's test runner asks of a crate that has `#[pg_test]`s.

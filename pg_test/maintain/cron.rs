@@ -1,16 +1,13 @@
 //! Real pg_cron jobs, where the server has it.
 
 use super::{bloated, newest};
-use crate::support::{Row, skip};
+use crate::support::Row;
 
 #[test]
+#[cfg_attr(not(has_pg_cron), ignore = "this server has no pg_cron")]
 fn pg_cron_cleans_a_table_whose_statistics_were_reset_and_shows_failures() {
     for mode in ["off", "on"] {
         let (mut cluster, db) = bloated(&[], &["a"]);
-        if !db.is("SELECT count(*) = 1 FROM pg_available_extensions WHERE name = 'pg_cron'") {
-            skip("this server has no pg_cron");
-            return;
-        }
         let socket = db.text("SHOW unix_socket_directories");
         db.run("SELECT pg_stat_force_next_flush(); SELECT pg_stat_reset()");
         cluster.stop();

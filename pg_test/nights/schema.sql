@@ -116,7 +116,7 @@ FROM unnest(ARRAY[
     'SELECT count(*) FROM log WHERE id = %2$s',
     'SELECT * FROM log WHERE day = %1$s',
     'SELECT * FROM accounts WHERE id = 7000 + %1$s',
-    'SELECT * FROM accounts WHERE balance > 0',
+    'SELECT * FROM accounts WHERE visits > 0',
     'SELECT id FROM stock WHERE id < 2000',
     'SELECT id FROM documents WHERE tags @> ARRAY[100 + %1$s]',
     'SELECT sum(length(body)) FROM documents',

@@ -21,6 +21,8 @@ pub struct Message {
     pub detail: String,
     pub hint: String,
     pub context: String,
+    /// The source file and the line that raised it.
+    pub source: (String, u32),
 }
 
 impl Message {
@@ -32,6 +34,7 @@ impl Message {
             detail: report.detail().unwrap_or_default().into(),
             hint: report.hint().unwrap_or_default().into(),
             context: report.where_().unwrap_or_default().into(),
+            source: (report.file().unwrap_or_default().into(), report.line().unwrap_or_default()),
         }
     }
 

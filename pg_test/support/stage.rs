@@ -188,7 +188,7 @@ fn prefix_paths(program: &Path, directories: &[PathBuf], root: &Path) {
     fs::write(program, file.into_inner()).unwrap();
 }
 
-/// Builds with the flags and dependency features of `cargo test`, so only our crate is compiled.
+/// For `dev`, it builds with the flags and dependency features of `cargo test`, so only our crate is compiled.
 fn install_extension(bin: &Path) {
     let mut cargo = Command::new(env!("CARGO"));
     // Cargo set these for the test, and build scripts would take them for a change.
@@ -198,8 +198,13 @@ fn install_extension(bin: &Path) {
         .args(["pgrx", "install", "--no-default-features", "--features"])
         .arg(format!("pg{MAJOR} pg_test"))
         .arg("--pg-config")
-        .arg(bin.join("pg_config"))
-        .env("PGRX_BUILD_FLAGS", concat!("--test ", env!("CARGO_CRATE_NAME")))
-        .env("CARGO_PGRX_DISABLE_GC_SECTIONS_WORKAROUND", "1");
+        .arg(bin.join("pg_config"));
+    match std::env::var("VACUUM_EXT_TEST_PROFILE").as_deref() {
+        Ok("release") => cargo.arg("--release"),
+        Ok("dev") | Err(_) => cargo
+            .env("PGRX_BUILD_FLAGS", concat!("--test ", env!("CARGO_CRATE_NAME")))
+            .env("CARGO_PGRX_DISABLE_GC_SECTIONS_WORKAROUND", "1"),
+        Ok(other) => panic!("the profile is dev or release, and not {other}"),
+    };
     succeed(&mut cargo);
 }

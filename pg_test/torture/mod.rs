@@ -4,7 +4,6 @@
 //! |---|---|
 //! | `VACUUM_EXT_TORTURE_SECONDS` | No round starts after this time. |
 //! | `VACUUM_EXT_TORTURE_SEED` | Fixes what each actor tries. |
-//! | `VACUUM_EXT_TORTURE_PLANT` | A bug to plant, such as `bug_skip_index=on`, to see the test fail. |
 
 mod choices;
 mod round;
@@ -88,7 +87,6 @@ fn number(variable: &str, default: u64) -> u64 {
 fn writers_vacuums_and_crashes_lose_no_row() {
     let duration = Duration::from_secs(number("VACUUM_EXT_TORTURE_SECONDS", 8));
     let seed = number("VACUUM_EXT_TORTURE_SEED", 1);
-    let planted = &env::var("VACUUM_EXT_TORTURE_PLANT").unwrap_or_default();
 
     let mut primary = Cluster::with(SETTINGS);
     let db = primary.connect();
@@ -109,7 +107,7 @@ fn writers_vacuums_and_crashes_lose_no_row() {
         if tables == LARGE {
             primary.connect().run("CALL fill_large()");
         }
-        Round { seed: (seed, round), tables, planted, totals, state: Default::default() }
+        Round { seed: (seed, round), tables, totals, state: Default::default() }
             .play(&mut primary, &standby);
         if dice.one_in(8) {
             standby.crash();

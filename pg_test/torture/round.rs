@@ -26,7 +26,6 @@ pub struct Round<'a> {
     pub seed: (u64, u64),
     pub tables: &'a [Table],
     /// Switches for every vacuum.
-    pub planted: &'a str,
     pub totals: &'a Totals,
     pub state: State,
 }
@@ -175,7 +174,7 @@ impl Round<'_> {
             1 => choices::fault(dice, "exit"),
             _ => String::new(),
         };
-        let settings = choices::settings(dice, &format!("{}, {fault}", self.planted));
+        let settings = choices::settings(dice, &fault);
         let sql = choices::vacuum(dice, self.tables);
         vacuums.fetch_add(1, SeqCst);
         match db.try_run(&settings).and_then(|_| db.try_run(&sql)) {
@@ -228,7 +227,7 @@ impl Round<'_> {
     fn kill_a_participant(&self, dice: &mut Dice, db: &Session) -> bool {
         (0..5).any(|_| {
             let fault = choices::fault(dice, "crash");
-            let settings = choices::settings(dice, &format!("{}, {fault}", self.planted));
+            let settings = choices::settings(dice, &fault);
             let sql = choices::vacuum(dice, self.tables);
             db.try_run(&settings)
                 .and_then(|_| db.try_run(&sql))

@@ -1,14 +1,14 @@
 //! The arguments that `vacuum` and its relatives share, checked before any work begins.
 
-use crate::engine::{Hints, Options};
-use crate::model::Block;
-use crate::model::strategy::Strategy;
-use crate::model::throttle::Mode;
-use crate::pg::call::Call;
-use crate::pg::catalog::Class;
-use crate::pg::error::{Code, Error};
-use crate::pg::relation::Wait;
-use crate::pg::{settings, text};
+use crate::engine::options::{Hints, Options};
+use crate::jobs::request::Request;
+use crate::pg::process::lock::Wait;
+use crate::pg::runtime::error::{Code, Error};
+use crate::pg::runtime::{settings, text};
+use crate::pg::sql::call::Call;
+use model::Block;
+use model::policy::strategy::Strategy;
+use model::policy::throttle::Mode;
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
@@ -26,85 +26,57 @@ const LONGEST_BUDGET: Duration = Duration::from_secs(100 * 365 * 86_400);
 /// The part of a `statement_timeout` that a budget may take. Stopping needs the rest.
 const TIMEOUT_SHARE: f64 = 0.75;
 
-#[derive(Clone, Copy, Debug)]
-pub struct Request {
-    pub options: Options,
-    pub process_toast: bool,
-    pub and_analyze: bool,
+/// For `vacuum`, `run` and `explain`.
+pub fn table_request(call: &Call) -> Request {
+    let (first_block, last_block) = block_range(call);
+    let lock_wait = if call.bool("skip_locked") == Some(true) { Wait::No } else { Wait::Yes };
+    let request = common_request(call);
+    Request {
+        options: Options { first_block, last_block, lock_wait, ..request.options },
+        ..request
+    }
 }
 
-impl Request {
-    /// An argument that the function does not have counts as NULL.
-    pub fn parse(call: &Call) -> Self {
-        let flag = |name: &str| call.bool(name).unwrap_or(false);
-        let (first_block, last_block) = block_range(call);
-        let strategies = [
-            ("auto", None),
-            ("complete", Some(Strategy::Complete)),
-            ("selective", Some(Strategy::Selective)),
-            ("heap_only", Some(Strategy::HeapOnly)),
-        ];
-        let options = Options {
-            workers: call.int("workers").map(|n| within("workers", n, WORKERS) as u32),
-            strategy: choice(call, "strategy", &strategies),
-            freeze: flag("freeze"),
-            disable_page_skipping: flag("disable_page_skipping"),
-            verbose: flag("verbose"),
-            truncate: call.bool("truncate"),
-            work_mem_kb: size(call, "maintenance_work_mem", WORK_MEM_KB, false),
-            ring_kb: size(call, "buffer_usage_limit", RING_KB, true),
-            first_block,
-            last_block,
-            yield_to_locks: flag("yield_to_locks"),
-            cost_delay_ms: call
-                .float("cost_delay_ms")
-                .map(|ms| within("cost_delay_ms", ms, COST_DELAY_MS)),
-            cost_limit: call.int("cost_limit").map(|n| within("cost_limit", n, COST_LIMIT) as u32),
-            cost_mode: choice(
-                call,
-                "cost_mode",
-                &[("shared", Mode::Shared), ("divided", Mode::Divided)],
-            ),
-            hints: choice(
-                call,
-                "hint_bits",
-                &[("when_dirty", Hints::WhenDirty), ("always", Hints::Always)],
-            ),
-            deadline: deadline(call),
-            lock_wait: if flag("skip_locked") { Wait::No } else { Wait::Yes },
-            ..Options::default()
-        };
-        Self {
-            options,
-            process_toast: call.bool("process_toast").unwrap_or(true),
-            and_analyze: flag("and_analyze"),
-        }
-    }
-
-    pub fn has_block_range(&self) -> bool {
-        self.options.first_block > 0 || self.options.last_block.is_some()
-    }
-
-    pub fn check_fits_partitioned(&self, table: &Class) {
-        if self.has_block_range() {
-            let message = format!("{} is partitioned, and has no blocks of its own", table.name);
-            Error::bad_argument(message, "Give the block range for one of its partitions.").raise();
-        }
-    }
-
-    pub fn time_left(&self) -> Option<Duration> {
-        self.options.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()))
-    }
-
-    /// A wait for a lock ends at the deadline too.
-    pub fn wait(&self) -> Wait {
-        match (self.options.lock_wait, self.time_left()) {
-            (Wait::Yes, Some(left)) => {
-                Wait::AtMost(left.min(settings::lock_timeout().unwrap_or(left)))
-            }
-            (Wait::AtMost(time), Some(left)) => Wait::AtMost(time.min(left)),
-            (wait, _) => wait,
-        }
+/// The arguments that `maintain` has too.
+pub fn common_request(call: &Call) -> Request {
+    let flag = |name: &str| call.bool(name).unwrap_or(false);
+    let strategies = [
+        ("auto", None),
+        ("complete", Some(Strategy::Complete)),
+        ("selective", Some(Strategy::Selective)),
+        ("heap_only", Some(Strategy::HeapOnly)),
+    ];
+    let options = Options {
+        workers: call.int("workers").map(|n| within("workers", n, WORKERS) as u32),
+        strategy: choice(call, "strategy", &strategies),
+        freeze: flag("freeze"),
+        disable_page_skipping: flag("disable_page_skipping"),
+        verbose: flag("verbose"),
+        truncate: call.bool("truncate"),
+        work_mem_kb: size(call, "maintenance_work_mem", WORK_MEM_KB, false),
+        ring_kb: size(call, "buffer_usage_limit", RING_KB, true),
+        yield_to_locks: flag("yield_to_locks"),
+        cost_delay_ms: call
+            .float("cost_delay_ms")
+            .map(|ms| within("cost_delay_ms", ms, COST_DELAY_MS)),
+        cost_limit: call.int("cost_limit").map(|n| within("cost_limit", n, COST_LIMIT) as u32),
+        cost_mode: choice(
+            call,
+            "cost_mode",
+            &[("shared", Mode::Shared), ("divided", Mode::Divided)],
+        ),
+        hints: choice(
+            call,
+            "hint_bits",
+            &[("when_dirty", Hints::WhenDirty), ("always", Hints::Always)],
+        ),
+        deadline: deadline(call),
+        ..Options::default()
+    };
+    Request {
+        options,
+        process_toast: call.bool("process_toast").unwrap_or(true),
+        and_analyze: flag("and_analyze"),
     }
 }
 

@@ -1,21 +1,20 @@
 //! The functions that only look: at the map, at the pages, and at what a run would do.
 
-use super::arguments::{Request, block_range, within};
-use super::history::States;
-use super::vacuum::skipped;
-use crate::engine::Options;
+use super::arguments::{block_range, table_request, within};
+use crate::engine::options::Options;
 use crate::inspect::advice::Advisor;
-use crate::inspect::heaps;
-use crate::inspect::{self, map_check};
-use crate::model::Block;
-use crate::model::picture::Picture;
-use crate::model::runs::{Run, Runs};
-use crate::model::sample::Sampling;
-use crate::pg::call::Call;
+use crate::inspect::{self, heaps, map_check};
+use crate::jobs::history::state::States;
+use crate::jobs::messages::skipped;
 use crate::pg::catalog::{Class, Kind, Target};
-use crate::pg::error::Error;
-use crate::pg::heap::Heap;
-use crate::pg::{check_for_interrupts, map};
+use crate::pg::check_for_interrupts;
+use crate::pg::heap::{Heap, visibility_map};
+use crate::pg::runtime::error::Error;
+use crate::pg::sql::call::{Call, sql_function};
+use model::Block;
+use model::inspect::picture::Picture;
+use model::inspect::runs::{Run, Runs};
+use model::inspect::sample::Sampling;
 use serde::Serialize;
 use std::ops::{Range, RangeInclusive};
 
@@ -23,14 +22,14 @@ use std::ops::{Range, RangeInclusive};
 const SIDES: RangeInclusive<i32> = 1..=1000;
 const SAMPLE_PAGES: RangeInclusive<i32> = 1..=i32::MAX;
 
-crate::sql_function!("vacuum_ext_vm_summary", vm_summary);
-crate::sql_function!("vacuum_ext_vm_ranges", vm_ranges);
-crate::sql_function!("vacuum_ext_vm_map", vm_map);
-crate::sql_function!("vacuum_ext_vm_check", vm_check);
-crate::sql_function!("vacuum_ext_pressure", pressure);
-crate::sql_function!("vacuum_ext_blockers", blockers);
-crate::sql_function!("vacuum_ext_explain", explain);
-crate::sql_function!("vacuum_ext_advise", advise);
+sql_function!("vacuum_ext_vm_summary", vm_summary);
+sql_function!("vacuum_ext_vm_ranges", vm_ranges);
+sql_function!("vacuum_ext_vm_map", vm_map);
+sql_function!("vacuum_ext_vm_check", vm_check);
+sql_function!("vacuum_ext_pressure", pressure);
+sql_function!("vacuum_ext_blockers", blockers);
+sql_function!("vacuum_ext_explain", explain);
+sql_function!("vacuum_ext_advise", advise);
 
 #[derive(Default, Serialize)]
 struct Summary {
@@ -44,7 +43,7 @@ struct Summary {
 fn vm_summary(call: &Call) {
     let mut sum = Summary::default();
     each_heap(call, heaps::of_table(table(call), false), |target| {
-        let counts = heaps::with_heap(target, |heap| map::count(heap, 0..heap.pages()))?;
+        let counts = heaps::with_heap(target, |heap| visibility_map::count(heap, 0..heap.pages()))?;
         sum.pages += u64::from(counts.pages);
         sum.all_visible += u64::from(counts.visible);
         sum.all_frozen += u64::from(counts.frozen);
@@ -93,7 +92,7 @@ fn blockers(call: &Call) {
 }
 
 fn explain(call: &Call) {
-    let (request, sampling, mut rows) = (Request::parse(call), sampling(call), call.rows());
+    let (request, sampling, mut rows) = (table_request(call), sampling(call), call.rows());
     let root = table(call);
     if root.kind == Kind::Partitioned {
         request.check_fits_partitioned(&root);
@@ -130,11 +129,11 @@ fn sampling(call: &Call) -> Sampling {
 
 fn each_run(heap: &Heap, blocks: Range<Block>, each: impl FnMut(Run)) {
     let mut runs = Runs::new(each);
-    map::read(heap, blocks, |stretch| runs.add(stretch));
+    visibility_map::read(heap, blocks, |stretch| runs.add(stretch));
     runs.finish();
 }
 
-fn one_heap<R>(call: &Call, body: impl FnOnce(&Heap) -> R) -> R {
+fn one_heap<R: Send>(call: &Call, body: impl FnOnce(&Heap) -> R) -> R {
     heaps::with_heap(Target::table(call.relation(), None), body)
         .unwrap_or_else(|refusal| refusal.raise())
 }

@@ -1,51 +1,23 @@
-//! `maintain`: whatever is due in the database, most urgent first, with nobody watching.
+//! The procedure `maintain`.
 
-mod leftovers;
-mod record;
-mod selection;
-mod turn;
-
-use super::arguments::Request;
-use super::history::{State, States};
-use super::one_heap::Target;
+use super::arguments::common_request;
 use super::vacuum::permit_to_commit;
-use crate::inspect::advice::{Advice, Advisor};
-use crate::model::sample::Sampling;
-use crate::model::staleness::Staleness;
-use crate::pg::call::Call;
-use crate::pg::error::{Code, Error};
-use crate::pg::heap::{self, Heap};
-use crate::pg::relation::Wait;
-use crate::pg::throttle::{Awaiting, nap};
-use crate::pg::transaction::{Transactions, attempt};
-use crate::pg::{Oid, settings};
-use record::Record;
-use selection::{Selected, Selection};
-use std::cmp::Reverse;
-use std::time::{Duration, Instant};
-use turn::{Again, Turn};
+use crate::jobs::maintain::schedule;
+use crate::jobs::maintain::selection::Selection;
+use crate::pg::process::lock::Wait;
+use crate::pg::runtime::error::Error;
+use crate::pg::sql::call::{Call, sql_function};
+use std::time::Duration;
 
-crate::sql_function!("vacuum_ext_maintain", maintain);
-
-const OWN: Transactions = Transactions::Procedure;
-/// As `advise` samples.
-const SAMPLE_PAGES: u32 = 300;
-/// Once finding the work has taken this share of the budget, the other heaps get a glance.
-const SURVEY_SHARE: f64 = 0.25;
-const GLANCE_PAGES: u32 = 10;
-const FEEDBACK_POLL: Duration = Duration::from_millis(250);
+sql_function!("vacuum_ext_maintain", maintain);
 
 fn maintain(call: &Call) {
     let permit = permit_to_commit(call, "vacuum_ext.maintain");
-    let mut request = Request::parse(call);
+    let mut request = common_request(call);
     request.options.lock_wait = lock_wait(call);
     request.options.yield_to_locks = call.bool("yield_to_locks").unwrap_or(true);
-    let (selection, analyzes) = (Selection::parse(call), call.bool("and_analyze"));
-    let failures = OWN.enter(&permit, || {
-        let mut job = Job { request, analyzes, started: Instant::now(), record: Record::new() };
-        job.run(&selection);
-        job.record.close()
-    });
+    let selection = Selection::new(call.texts("tables"), call.texts("exclude"));
+    let failures = schedule::run(&permit, request, call.bool("and_analyze"), &selection);
     // Only an error marks a run as failed in pg_cron.
     if let Some(first) = failures.first() {
         let others =
@@ -70,139 +42,4 @@ fn lock_wait(call: &Call) -> Wait {
             Error::bad_argument("lock_timeout cannot be negative", hint).raise()
         }
     }
-}
-
-struct Job {
-    request: Request,
-    /// `None` means where it is due.
-    analyzes: Option<bool>,
-    started: Instant,
-    record: Record,
-}
-
-impl Job {
-    fn run(&mut self, selection: &Selection) {
-        let hurry_at = self.request.time_left().map(|budget| budget.mul_f64(1.0 - SURVEY_SHARE));
-        let selected = OWN.each(|| selection.select(&|| self.is_late()));
-        let Selected { heaps, parents } = selected.unwrap_or_else(|| {
-            ran_out("before the patterns were matched");
-            Selected::default()
-        });
-        let (due, mut later) = (self.survey(heaps, hurry_at), Vec::new());
-        let (old, young): (Vec<_>, Vec<_>) = due.into_iter().partition(|(_, due)| due.age.is_old);
-        later.extend(self.take_first_turns(old));
-        // One large table can take every window, and must not keep the parents waiting for ever.
-        if self.request.time_left().is_some() && !young.is_empty() {
-            self.analyze_parents(&parents);
-        }
-        later.extend(self.take_first_turns(young));
-        if let left @ 1.. = self.analyze_parents(&parents) {
-            ran_out(&format!("before the statistics of {left} parent tables were looked at"));
-        }
-        let feedback_by = self.feedback_deadline();
-        for (target, Again { advice, turn }) in later {
-            self.await_feedback(target, &advice, feedback_by);
-            self.take_turn(target, advice, turn);
-        }
-        self.update_database_horizon();
-    }
-
-    fn take_first_turns(&mut self, due: Vec<(Target, Advice)>) -> Vec<(Target, Again)> {
-        let take = |(target, advice): (Target, Advice)| {
-            let target = Target { resumes: true, ..target };
-            Some((target, self.take_turn(target, advice, Turn::First)?))
-        };
-        due.into_iter().filter_map(take).collect()
-    }
-
-    /// Returns how many of them the time was too short for.
-    fn analyze_parents(&mut self, parents: &[Oid]) -> usize {
-        if self.analyzes == Some(false) || parents.is_empty() {
-            return 0;
-        }
-        // A parent may have had a turn as a heap, and each turn must find the state of the last.
-        self.record.journal.write();
-        let mut left = parents.iter();
-        while !self.is_late()
-            && let Some(&parent) = left.next()
-        {
-            self.analyze_parent(parent);
-        }
-        self.record.journal.write();
-        left.len()
-    }
-
-    fn is_late(&self) -> bool {
-        self.request.time_left() == Some(Duration::ZERO)
-    }
-
-    /// A transaction for each heap, so that no snapshot is held for long.
-    fn advise(&self, target: Target, states: &States, pages: u32) -> Option<Advice> {
-        let past = |heap: &Heap| states.past(heap);
-        let sampling = Sampling { pages: Some(pages), seed: None };
-        let advisor = Advisor::new(&self.request.options, sampling, &past);
-        OWN.each(|| advisor.advise(target))
-    }
-
-    /// The heaps that may need something, most urgent first.
-    fn survey(&self, mut heaps: Vec<Target>, hurry_at: Option<Duration>) -> Vec<(Target, Advice)> {
-        let states = OWN.each(States::all);
-        heaps.retain(|heap| self.request.process_toast || heap.oid == heap.right_on);
-        let mut found = Vec::new();
-        for (judged, &target) in heaps.iter().enumerate() {
-            if self.is_late() {
-                ran_out(&format!("with {judged} of {} heaps looked at", heaps.len()));
-                break;
-            }
-            let pages =
-                if self.request.time_left() < hurry_at { GLANCE_PAGES } else { SAMPLE_PAGES };
-            let Some(advice) = self.advise(target, &states, pages) else { continue };
-            let is_unfinished = states.get(target.oid).and_then(State::next_block).is_some();
-            if advice.strategy.is_some()
-                || is_unfinished
-                || advice.horizon_holder.is_some()
-                || advice.puts_off.is_some()
-                || advice.changes.staleness != Staleness::Fresh
-            {
-                found.push((target, advice));
-            }
-        }
-        // Urgency is never negative, so its bits sort as it does.
-        found.sort_by_key(|(_, advice)| Reverse((advice.urgency.to_bits(), advice.xid_age)));
-        found
-    }
-
-    /// A standby reports its horizon only at intervals, so rows that were deleted just before the
-    /// job look held even if it is idle. By this time it has been able to say otherwise.
-    fn feedback_deadline(&self) -> Instant {
-        let until = self.started + settings::feedback_interval() + Duration::from_secs(1);
-        // Half of a short budget is kept for the work that the wait is for.
-        self.request.time_left().map_or(until, |left| until.min(Instant::now() + left / 2))
-    }
-
-    fn await_feedback(&self, target: Target, advice: &Advice, until: Instant) {
-        let mut is_held = advice.is_held_by_feedback();
-        while is_held && Instant::now() < until {
-            nap(FEEDBACK_POLL, Awaiting::Neighbour);
-            let advice = self.advise(target, &States::default(), SAMPLE_PAGES);
-            is_held = advice.is_some_and(|advice| advice.is_held_by_feedback());
-        }
-    }
-
-    fn update_database_horizon(&mut self) {
-        let wait = self.request.options.lock_wait;
-        match OWN.each(|| attempt(|| heap::update_database_horizon(wait))) {
-            Err(error) if error.is_about_a_lock() => {
-                let message = format!("datfrozenxid is not brought up to date: {}", error.message);
-                Error::new(error.code, message, "The next vacuum of any table does it.").warn();
-            }
-            Err(error) => self.record.abandon(error),
-            Ok(()) => {}
-        }
-    }
-}
-
-fn ran_out(when: &str) {
-    let hint = "Give a longer time_budget, or fewer tables.";
-    Error::new(Code::ERRCODE_WARNING, format!("time_budget ran out {when}"), hint).warn();
 }

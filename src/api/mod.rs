@@ -1,14 +1,10 @@
 //! What SQL calls: each entry point reads its arguments, calls down, and returns rows.
 
-mod analysis;
 mod arguments;
-mod history;
 mod inspect;
 pub mod intercept;
 mod maintain;
-mod one_heap;
 mod vacuum;
-mod verbose;
 
 pgrx::extension_sql_file!("../../sql/vacuum.sql", name = "vacuum");
 pgrx::extension_sql_file!("../../sql/inspect.sql", name = "inspect", requires = ["vacuum"]);

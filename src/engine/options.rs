@@ -1,12 +1,13 @@
 //! What the caller asks of a run. `None` means what `VACUUM` would use.
 
-use crate::model::Block;
-use crate::model::aging::OwnAges;
-use crate::model::strategy::{IndexCleanup, Strategy};
-use crate::model::throttle::{Mode, Rate};
-use crate::model::xid::Horizon;
-use crate::pg::relation::Wait;
-use crate::pg::settings::Server;
+use crate::pg::process::lock::Wait;
+use crate::pg::process::pointer_free::pointer_free;
+use crate::pg::process::server::Server;
+use model::Block;
+use model::layout::xid::Horizon;
+use model::policy::aging::OwnAges;
+use model::policy::strategy::{IndexCleanup, Strategy};
+use model::policy::throttle::{Mode, Rate};
 use std::time::Instant;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -16,6 +17,7 @@ pub enum Hints {
     WhenDirty,
     Always,
 }
+pointer_free!(Hints: WhenDirty | Always);
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {

@@ -1,19 +1,22 @@
 //! Plan: the cutoffs, the blocks to read, and the number of workers. It changes nothing.
+//!
+//! Stands in for the start of `heap_vacuum_rel`, for `heap_vac_scan_next_block` and for
+//! `parallel_vacuum_compute_workers`.
 
-use super::Options;
-use super::unread::Unread;
-use crate::model::Block;
-use crate::model::past::{IndexNow, Past};
-use crate::model::plan::{self, Planner, Skipping};
-use crate::model::strategy::IndexCleanup;
-use crate::model::xid::Cutoffs;
-use crate::pg::error::{Code, Error};
-use crate::pg::heap::Heap;
+use super::options::Options;
+use crate::pg::heap::{Heap, visibility_map};
 use crate::pg::index::Index;
-use crate::pg::parallel_safety::{self, Safety};
-use crate::pg::relation::{Lock, Wait};
-use crate::pg::settings::Server;
-use crate::pg::{aging, inject, map};
+use crate::pg::index::parallel_safety::{self, Safety};
+use crate::pg::process::lock::{Lock, Wait};
+use crate::pg::process::server::Server;
+use crate::pg::runtime::error::{Code, Error};
+use crate::pg::runtime::inject;
+use crate::pg::stats::aging;
+use model::Block;
+use model::layout::xid::Cutoffs;
+use model::policy::past::{IndexNow, Past};
+use model::policy::strategy::IndexCleanup;
+use model::team::ranges::{self, Planner, Skipping};
 use std::ops::Range;
 use std::time::Instant;
 
@@ -37,21 +40,18 @@ pub struct Plan<'h> {
     /// The table's size. Pages that are added later hold only IDs newer than the cutoffs.
     pub pages: Block,
     pub blocks: Range<Block>,
-    pub reads: plan::Plan,
-    /// Only if `pg_class` cannot be trusted for the pages that the run does not read.
-    pub(super) unread: Option<Unread>,
+    pub reads: ranges::Reads,
 }
 
 impl<'h> Plan<'h> {
-    pub(super) fn new(
+    pub(in crate::engine) fn new(
         heap: &'h Heap,
         indexes: Vec<Index>,
         options: &Options,
         past: &'h Past,
     ) -> Self {
-        let cutoffs = || heap.cutoffs(options.freeze, options.own_ages);
-        let mut plan = Self::with(heap, (options, past), indexes, cutoffs);
-        plan.unread = Unread::draw(&plan);
+        let cutoffs = || aging::cutoffs(heap, options.freeze, options.own_ages);
+        let plan = Self::with(heap, (options, past), indexes, cutoffs);
         let relations = plan.indexes.iter().map(|(index, _)| &**index).chain([&**heap]);
         if let Some(new) = relations.into_iter().find(|relation| relation.is_uncommitted()) {
             let message = format!("{} was created or rewritten in this transaction", new.name());
@@ -96,7 +96,7 @@ impl<'h> Plan<'h> {
             _ => Skipping::Visible,
         };
         let mut planner = Planner::new(skipping, pages);
-        map::read(heap, blocks.clone(), |stretch| planner.add(stretch));
+        visibility_map::read(heap, blocks.clone(), |stretch| planner.add(stretch));
 
         Self {
             heap,
@@ -111,7 +111,6 @@ impl<'h> Plan<'h> {
             pages,
             blocks,
             reads: planner.finish(),
-            unread: None,
         }
     }
 

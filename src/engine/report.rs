@@ -1,16 +1,18 @@
 //! The row that tells what a run did. Its fields are the columns of `vacuum_ext.report`.
 
-use super::Truncation;
-use super::ledger::{Effort, Ledger, STEP_NAMES};
 use super::plan::Plan;
-use crate::model::Block;
-use crate::model::past::Memory;
-use crate::model::strategy::Strategy;
-use crate::model::xid::Horizon;
+use super::steps::finish::Finished;
+use super::steps::truncate::Truncation;
+use super::team::step::STEP_NAMES;
+use super::team::totals::{Effort, RunTotals, tenths};
 use crate::pg::Oid;
-use crate::pg::usage::Usage;
-use crate::pg::watch::Stop;
-use serde::{Serialize, Serializer};
+use crate::pg::process::usage::Usage;
+use crate::pg::process::watch::Stop;
+use model::Block;
+use model::layout::xid::Horizon;
+use model::policy::past::LastRun;
+use model::policy::strategy::Strategy;
+use serde::Serialize;
 use std::collections::BTreeMap;
 
 /// An index is named in the reason if it took this share of a run that was long enough to matter.
@@ -81,7 +83,7 @@ pub struct Report {
     pub index_pages_to_recycle: u32,
     /// For the next run's strategy, if this one saw the whole table.
     #[serde(skip)]
-    pub memory: Option<Memory>,
+    pub last_run: Option<LastRun>,
     /// The scan got this far, which is past `next_block` if its round was cut short.
     #[serde(skip)]
     pub scanned_to: Block,
@@ -121,10 +123,6 @@ struct IndexDetails {
     pages_deleted: u32,
 }
 
-pub(super) fn tenths<S: Serializer>(ms: &f64, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.serialize_f64((ms * 10.0).round() / 10.0)
-}
-
 impl Report {
     /// For a heap on which no work began.
     pub fn untouched(relation: Oid, outcome: Outcome, first_block: Block, reason: String) -> Self {
@@ -132,41 +130,46 @@ impl Report {
         Self { relation, outcome, next_block, scanned_to: first_block, reason, ..Self::default() }
     }
 
-    pub(super) fn new(plan: &Plan, ledger: &Ledger, relfrozenxid_advanced: bool) -> Self {
-        let (census, details) = (&ledger.census, Details::new(plan, ledger));
+    pub(in crate::engine) fn new(plan: &Plan, totals: &RunTotals, finished: Finished) -> Self {
+        let (scan_counts, details) = (&totals.scan_counts, Details::new(plan, totals));
         let mut total = Effort::default();
         details.steps.values().for_each(|step| total.add(&step.total));
-        let vacuumed = plan.indexes.iter().zip(&ledger.indexes).filter(|(_, r)| r.bulk_deletes > 0);
+        let vacuumed = plan.indexes.iter().zip(&totals.indexes).filter(|(_, r)| r.bulk_deletes > 0);
         let mut indexes_vacuumed: Vec<_> =
             vacuumed.map(|((index, _), _)| index.oid().to_u32()).collect();
         indexes_vacuumed.sort_unstable();
-        let decision = ledger.decision.as_ref();
+        let decision = totals.decision.as_ref();
         let mut report = Self {
             relation: plan.heap.oid().to_u32(),
-            outcome: ledger.stop.map_or(Outcome::Done, Outcome::from),
+            outcome: totals.stop.map_or(Outcome::Done, Outcome::from),
             strategy: decision.map(|decision| decision.strategy),
-            workers: ledger.workers,
-            pages_scanned: census.pages,
-            tuples_removed: census.removed,
+            workers: totals.workers,
+            pages_scanned: scan_counts.pages,
+            tuples_removed: scan_counts.removed,
             elapsed_ms: (plan.started.elapsed().as_secs_f64() * 1e3).round() as u64,
-            next_block: Some(ledger.done_to).filter(|&block| block < plan.blocks.end),
+            next_block: Some(totals.done_to).filter(|&block| block < plan.blocks.end),
             pages: plan.pages,
             pages_skipped_visible: plan.reads.skipped_visible,
             pages_skipped_frozen: plan.reads.skipped_frozen,
-            tuples_frozen: census.frozen,
-            tuples_live: census.live,
-            tuples_recently_dead: census.recently_dead,
-            lp_dead_left: ledger.stubs_left(),
-            index_rounds: ledger.index_rounds,
+            tuples_frozen: scan_counts.frozen,
+            tuples_live: scan_counts.live,
+            tuples_recently_dead: scan_counts.recently_dead,
+            lp_dead_left: totals.stubs_left(),
+            index_rounds: totals.index_rounds,
             indexes_vacuumed,
-            relfrozenxid_advanced,
+            relfrozenxid_advanced: finished.relfrozenxid_advanced,
+            evidence: finished.evidence,
+            truncation: finished.truncation,
+            ends_pass: finished.ends_pass,
+            last_run: finished.last_run,
+            index_pages_to_recycle: finished.index_pages_to_recycle,
             usage: total.usage,
             delay_ms: total.delay_ms.round() as u64,
             reason: decision.map(|decision| decision.reason.clone()).unwrap_or_default(),
-            scanned_to: ledger.scanned_to,
+            scanned_to: totals.scanned_to,
             ..Self::default()
         };
-        for clause in remarks(plan, ledger, &details) {
+        for clause in remarks(plan, totals, &details) {
             report.remark(&clause);
         }
         report.details = Some(details);
@@ -184,26 +187,26 @@ impl Report {
     }
 }
 
-fn remarks(plan: &Plan, ledger: &Ledger, details: &Details) -> impl Iterator<Item = String> {
-    let stop = ledger.stop.map(|stop| match stop {
+fn remarks(plan: &Plan, totals: &RunTotals, details: &Details) -> impl Iterator<Item = String> {
+    let stop = totals.stop.map(|stop| match stop {
         Stop::Waiter(_) => format!("it let go because {stop}"),
-        Stop::Deadline if ledger.stopped_in_indexes && ledger.index_rounds == 0 => format!(
+        Stop::Deadline if totals.stopped_in_indexes && totals.index_rounds == 0 => format!(
             "one index pass, over {} pages, does not fit in the time budget",
             plan.index_pages()
         ),
         Stop::Deadline => stop.to_string(),
     });
-    let pin = ledger.pinned_block.map(|block| format!("block {block} is pinned, so not frozen"));
-    let had_started = ledger.decision.as_ref().is_some_and(|decision| decision.cleanup);
+    let pin = totals.pinned_block.map(|block| format!("block {block} is pinned, so not frozen"));
+    let had_started = totals.decision.as_ref().is_some_and(|decision| decision.cleanup);
     let failsafe =
-        (ledger.failsafe && had_started).then(|| "the failsafe ended the index work".into());
-    let held = (ledger.census.recently_dead > 0).then(|| {
+        (totals.failsafe && had_started).then(|| "the failsafe ended the index work".into());
+    let held = (totals.scan_counts.recently_dead > 0).then(|| {
         let own = if plan.options.owns_transaction { "" } else {
             ", and under SELECT a writer in any database counts, which CALL vacuum_ext.run avoids"
         };
         format!(
             "{} deleted rows are kept for an older transaction, which vacuum_ext.blockers() names{own}",
-            ledger.census.recently_dead
+            totals.scan_counts.recently_dead
         )
     });
     let run_ms = plan.started.elapsed().as_secs_f64() * 1e3;
@@ -222,16 +225,16 @@ fn remarks(plan: &Plan, ledger: &Ledger, details: &Details) -> impl Iterator<Ite
 }
 
 impl Details {
-    fn new(plan: &Plan, ledger: &Ledger) -> Self {
+    fn new(plan: &Plan, totals: &RunTotals) -> Self {
         let ran =
-            STEP_NAMES.into_iter().zip(&ledger.steps).filter(|(_, s)| !s.participants.is_empty());
+            STEP_NAMES.into_iter().zip(&totals.steps).filter(|(_, s)| !s.participants.is_empty());
         let steps = ran.map(|(name, step)| {
             let mut total = Effort::default();
             step.participants.iter().for_each(|effort| total.add(effort));
             let participants = step.participants.clone();
             (name, StepDetails { elapsed_ms: step.elapsed_ms, total, participants })
         });
-        let mut indexes: Vec<_> = (plan.indexes.iter().zip(&ledger.indexes))
+        let mut indexes: Vec<_> = (plan.indexes.iter().zip(&totals.indexes))
             .map(|((index, size), result)| IndexDetails {
                 name: index.name().into(),
                 elapsed_ms: result.elapsed_ms,
@@ -244,8 +247,8 @@ impl Details {
         indexes.sort_by(|a, b| b.elapsed_ms.total_cmp(&a.elapsed_ms));
         Self {
             aggressive: plan.aggressive,
-            failsafe: ledger.failsafe,
-            dead_set_bytes: ledger.dead_set_bytes,
+            failsafe: totals.failsafe,
+            dead_set_bytes: totals.dead_set_bytes,
             steps: steps.collect(),
             indexes,
         }

@@ -1,43 +1,57 @@
 //! A background worker: it joins each step that the leader opens, until it is dismissed.
+//!
+//! Stands in for `parallel_vacuum_main`.
 
-use super::board::Shared;
-use super::participant::Participant;
-use crate::model::dead_set::DeadSet;
-use crate::pg::heap::Heap;
+use super::steps::{indexes, reap, scan};
+use super::team::participant::Participant;
+use super::team::shared_state::SharedState;
+use super::team::step::Step;
+use crate::pg::catalog;
+use crate::pg::heap::VacuumHeap;
 use crate::pg::index::Index;
-use crate::pg::parallel::Area;
-use crate::pg::relation::{Lock, Relation, Wait};
-use crate::pg::shared::Words;
-use crate::pg::{catalog, inject};
+use crate::pg::process::lock::{Lock, Wait};
+use crate::pg::process::parallel::{Area, worker_main};
+use crate::pg::process::shared::Words;
+use crate::pg::runtime::inject;
+use crate::pg::storage::relation::Relation;
+use model::layout::dead_set::DeadSet;
 use std::sync::atomic::Ordering::SeqCst;
 
-crate::worker_main!(main);
+worker_main!(main);
 
 fn main(area: Area, number: usize) {
     inject::point("worker_start", number as u32);
-    let shared = Shared::open(area);
-    let (board, oid) = (shared.board, shared.job.heap);
-    board.started.fetch_add(1, SeqCst);
-    if board.dismissed.load(SeqCst) {
+    let shared = SharedState::open(area);
+    let (control, oid) = (shared.control, shared.params.heap);
+    control.started.fetch_add(1, SeqCst);
+    if control.dismissed.load(SeqCst) {
         return;
     }
     // The leader holds these locks, and members of its lock group never wait for them.
     let heap = Relation::open(oid, Lock::Vacuum, Wait::Yes).map_err(|_| catalog::dropped(oid));
-    let heap = heap.and_then(Heap::new).unwrap_or_else(|error| error.raise());
+    let heap = heap.and_then(VacuumHeap::new).unwrap_or_else(|error| error.raise());
     let indexes: Vec<Index> = shared.indexes.iter().map(|slot| Index::open(slot.oid)).collect();
     let me = Participant::new(number, shared, (&heap, indexes.iter().collect()), None);
 
     let mut last = 0;
-    while let Some(opening) = board.signal.wait_for(|| {
-        if board.dismissed.load(SeqCst) { Some(None) } else { board.gate.enter(last).map(Some) }
+    while let Some(opening) = control.signal.wait_for(|| {
+        if control.dismissed.load(SeqCst) { Some(None) } else { control.gate.enter(last).map(Some) }
     }) {
         last = opening;
-        let (step, handle) = board.step.get();
+        let (step, handle) = control.step.get();
         // Attached for this step only, so that the leader can replace the set with a larger one.
         let words = Words::attach(handle);
-        me.perform(step, DeadSet::open(words.as_slice()));
+        let dead = DeadSet::open(words.as_slice());
+        me.account(|step_counts| match step {
+            Step::Scan => scan::scan_ranges(&me, dead, step_counts),
+            Step::Indexes => indexes::delete(&me, dead, step_counts),
+            Step::Reap { proof } => reap::reap_ranges(&me, dead, proof, step_counts),
+            Step::Cleanup { heap_rows, is_estimate } => {
+                indexes::clean_up(&me, heap_rows, is_estimate)
+            }
+        });
         drop(words);
-        board.gate.leave();
-        board.signal.wake_all();
+        control.gate.leave();
+        control.signal.wake_all();
     }
 }

@@ -4,20 +4,23 @@ use super::blockers::{self, Blocker, Purpose};
 use super::changes::{self, Changes};
 use super::pressure::Sample;
 use super::{heaps, upkeep};
+use crate::engine::options::Options;
 use crate::engine::plan::Plan;
-use crate::engine::{Options, choose};
-use crate::model::aging::Age;
-use crate::model::past::Past;
-use crate::model::sample::Sampling;
-use crate::model::staleness::Staleness;
-use crate::model::strategy::{self, Decision, Strategy};
-use crate::model::worth::{self, Gain};
+use crate::engine::steps::choose;
 use crate::pg::catalog::{Class, Target};
-use crate::pg::error::{Code, Error};
-use crate::pg::heap::{self, Heap};
-use crate::pg::relation::Wait;
-use crate::pg::transaction::{attempt, in_scratch_memory};
-use crate::pg::{Oid, aging, check_for_interrupts, processes};
+use crate::pg::heap::Heap;
+use crate::pg::process::lock::{self, Wait};
+use crate::pg::runtime::error::{Code, Error};
+use crate::pg::runtime::memory::in_scratch_memory;
+use crate::pg::runtime::transaction::attempt;
+use crate::pg::stats::aging;
+use crate::pg::{Oid, check_for_interrupts};
+use model::inspect::sample::Sampling;
+use model::policy::aging::Age;
+use model::policy::past::Past;
+use model::policy::staleness::Staleness;
+use model::policy::strategy::{self, Decision, Strategy};
+use model::policy::worth::{self, Gain};
 use serde::{Serialize, Serializer};
 use std::cell::OnceCell;
 
@@ -150,7 +153,7 @@ impl<'a> Advisor<'a> {
                 });
             };
             let mut advice = self.judge(target, &plan);
-            if processes::would_block_vacuum(&plan.heap.class) {
+            if lock::would_block_vacuum(&plan.heap.class) {
                 advice.blocked_by =
                     blockers::of_lock(target.oid, Purpose::Vacuum).or(advice.blocked_by);
             }
@@ -169,15 +172,15 @@ impl<'a> Advisor<'a> {
     fn judge(&self, target: Target, plan: &Plan) -> Advice {
         let (heap, cutoffs) = (plan.heap, plan.cutoffs);
         let sample = Sample::take(heap, cutoffs, plan.blocks.clone(), self.sampling);
-        let (census, failsafe) = (&sample.census, heap::failsafe_is_due(&cutoffs));
-        let decision = choose::decide(plan, census, (failsafe, false));
+        let (scan_counts, failsafe) = (&sample.scan_counts, aging::failsafe_is_due(&cutoffs));
+        let decision = choose::decide(plan, scan_counts, (failsafe, false));
         let age = aging::clock(Some(heap), plan.options.own_ages).age(cutoffs.table);
 
         let mut chores = upkeep::owed(plan, decision.cleanup);
         let may_reap = !strategy::skips_indexes(plan.options.strategy, plan.index_cleanup);
         let may_have_work = sample.improved_pages > 0
-            || sample.pages_read < census.pages
-            || (may_reap && census.stubs > 0);
+            || sample.pages_read < scan_counts.pages
+            || (may_reap && scan_counts.stubs > 0);
         if may_have_work && plan.past.has_waited_enough() {
             let clause = format!("it has been put off {} times", plan.past.put_off);
             chores.push(upkeep::Chore { pages: 1, clause });
@@ -197,7 +200,7 @@ impl<'a> Advisor<'a> {
             true => decision.reason.trim_end_matches('.').to_owned(),
             false => format!(
                 "A run would remove {} rows and improve {} of {} modified pages, so none is due",
-                census.removed, gain.improved_pages, gain.modified_pages
+                scan_counts.removed, gain.improved_pages, gain.modified_pages
             ),
         }];
         clauses.extend(chores.into_iter().map(|chore| chore.clause));
@@ -205,11 +208,11 @@ impl<'a> Advisor<'a> {
             clauses.push(format!("{}, it needs freezing", age_clause(&age)));
         }
         clauses.extend(holder.as_ref().map(|holder| {
-            let kept = Some(census.recently_dead).filter(|&rows| rows > 0);
+            let kept = Some(scan_counts.recently_dead).filter(|&rows| rows > 0);
             holder
                 .clause(&kept.map_or(String::new(), |n| format!(", which keeps {n} deleted rows")))
         }));
-        let changes = changes::of_heap(heap, census.removed + sample.stubs_now, self.sampling);
+        let changes = changes::of_heap(heap, scan_counts.removed + sample.stubs_now, self.sampling);
         Advice {
             strategy: is_due.then_some(decision.strategy),
             reason: clauses.join("; ") + ".",
@@ -256,26 +259,26 @@ fn outline(target: Target, age: &Age, gain: &Gain) -> Advice {
 }
 
 fn gain(sample: &Sample, decision: &Decision) -> Gain {
-    let census = &sample.census;
+    let scan_counts = &sample.scan_counts;
     let treats_stubs = decision.strategy == Strategy::Complete || decision.indexes.contains(&true);
     let (stubs, stub_pages) =
         if treats_stubs { (sample.stubs_now, sample.waiting_pages) } else { (0, 0) };
-    let dead_share =
-        (census.removed + stubs) as f64 / (census.tuples + sample.stubs_now).max(1) as f64;
+    let dead_share = (scan_counts.removed + stubs) as f64
+        / (scan_counts.tuples + sample.stubs_now).max(1) as f64;
     Gain {
-        modified_pages: census.pages.into(),
+        modified_pages: scan_counts.pages.into(),
         improved_pages: sample.improved_pages + stub_pages,
-        dead_pages: dead_share * f64::from(census.pages),
-        removes_rows: census.removed > 0,
+        dead_pages: dead_share * f64::from(scan_counts.pages),
+        removes_rows: scan_counts.removed > 0,
         upkeep_pages: 0,
     }
 }
 
 fn work(plan: &Plan, sample: &Sample, decision: &Decision, is_due: bool) -> Work {
-    let census = &sample.census;
+    let scan_counts = &sample.scan_counts;
     let (mut to_vacuum, mut to_skip, mut index_pages) = (Vec::new(), Vec::new(), 0);
     for ((index, size), &wanted) in plan.indexes.iter().zip(&decision.indexes) {
-        if is_due && wanted && census.stubs > 0 {
+        if is_due && wanted && scan_counts.stubs > 0 {
             to_vacuum.push(index.oid().to_u32());
             index_pages += u64::from(size.pages);
         } else {
@@ -290,8 +293,8 @@ fn work(plan: &Plan, sample: &Sample, decision: &Decision, is_due: bool) -> Work
         aggressive: plan.aggressive,
         workers: if recruits { plan.workers() } else { 0 },
         pages_to_scan: plan.reads.to_scan,
-        lp_dead_after_prune: census.stubs,
-        max_lp_dead_per_page: census.fullest_page,
+        lp_dead_after_prune: scan_counts.stubs,
+        max_lp_dead_per_page: scan_counts.fullest_page,
         lp_dead_capacity: sample.capacity(plan.heap),
         indexes_to_vacuum: to_vacuum,
         indexes_to_skip: to_skip,

@@ -1,8 +1,10 @@
 //! Who holds back cleanup, and who holds a table's lock.
 
-use crate::model::xid::Xid;
+use crate::pg::Oid;
 use crate::pg::catalog::Class;
-use crate::pg::{Oid, processes, views};
+use crate::pg::process::proc_array;
+use crate::pg::sql::views;
+use model::layout::xid::Xid;
 use serde::{Deserialize, Serialize};
 
 /// The columns of `vacuum_ext.blocker`, and the oldest XID that it holds for each class of table.
@@ -31,7 +33,7 @@ pub fn of_cleanup() -> Vec<Blocker> {
 }
 
 fn select(temp_tables: bool) -> Vec<Blocker> {
-    views::select(include_str!("blockers.sql"), &(processes::notable(), temp_tables))
+    views::select(include_str!("blockers.sql"), &(proc_array::notable(), temp_tables))
 }
 
 /// Which of `blockers` keeps the table's horizon at `horizon`.

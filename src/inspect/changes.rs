@@ -4,15 +4,17 @@
 //! a row is new to the statistics if its transaction is younger than the one that wrote them.
 
 use super::heaps;
-use crate::model::page::ItemState;
-use crate::model::sample::{Candidates, Sampling};
-use crate::model::staleness::{self as model, Staleness};
-use crate::model::xid::Xid;
 use crate::pg::catalog::{Class, Kind};
-use crate::pg::heap::Heap;
-use crate::pg::relation::{Lock, Relation, Wait};
-use crate::pg::transaction::in_scratch_memory;
-use crate::pg::{Oid, check_for_interrupts, map, staleness};
+use crate::pg::heap::{Heap, visibility_map};
+use crate::pg::process::lock::{Lock, Wait};
+use crate::pg::runtime::memory::in_scratch_memory;
+use crate::pg::stats::staleness;
+use crate::pg::storage::relation::Relation;
+use crate::pg::{Oid, check_for_interrupts};
+use model::inspect::sample::{Candidates, Sampling};
+use model::layout::page::ItemState;
+use model::layout::xid::Xid;
+use model::policy::staleness::{self as rules, Staleness};
 
 /// Enough to see a change of a few percent. The server's count sees smaller ones.
 const SAMPLE_PAGES: u32 = 30;
@@ -108,7 +110,7 @@ struct Seen {
 fn look(heap: &Heap, since: Option<Xid>, pages: Pages, sampling: Sampling) -> Seen {
     let (mut candidates, mut seen, next) =
         (Candidates::default(), Seen::default(), staleness::next_xid());
-    map::read(heap, 0..heap.pages(), |stretch| match pages {
+    visibility_map::read(heap, 0..heap.pages(), |stretch| match pages {
         Pages::Modified => candidates.add(stretch),
         Pages::All => candidates.add_masked(stretch, stretch.present),
     });
@@ -116,7 +118,7 @@ fn look(heap: &Heap, since: Option<Xid>, pages: Pages, sampling: Sampling) -> Se
     let drawn = candidates.draw(Sampling { pages: Some(most), ..sampling });
     super::read_pages(heap, drawn, |mut pin, weight| {
         let page = pin.share();
-        let written = model::written_between(page.page(), since, next);
+        let written = rules::written_between(page.page(), since, next);
         seen.new_rows += u64::from(written) * u64::from(weight);
         seen.has_holes |= page.page().items().any(|(_, item)| item.state() == ItemState::Unused);
     });

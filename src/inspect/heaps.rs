@@ -1,11 +1,13 @@
 //! Finds the heaps to look at, and opens one: check the right, lock, check again.
 
-use crate::pg::catalog::{self, Class, Kind, Target};
-use crate::pg::error::{Code, Error};
+use crate::pg::catalog::{self, Class, Kind, Target, security};
+use crate::pg::check_for_interrupts;
 use crate::pg::heap::Heap;
-use crate::pg::relation::{Lock, Relation, Unavailable, Wait};
-use crate::pg::transaction::in_scratch_memory;
-use crate::pg::{aging, check_for_interrupts, security};
+use crate::pg::process::lock::{Lock, Wait};
+use crate::pg::runtime::error::{Code, Error};
+use crate::pg::runtime::memory::in_scratch_memory;
+use crate::pg::runtime::transaction;
+use crate::pg::storage::relation::{Relation, Unavailable};
 
 /// The heap's row of `pg_class`, if the caller may read its pages.
 pub fn class(target: Target) -> Result<Class, Error> {
@@ -31,13 +33,13 @@ pub fn open(target: Target, wait: Wait) -> Result<Option<Heap>, Error> {
 }
 
 /// Waits for the lock, and holds it only while `body` runs.
-pub fn with_heap<R>(target: Target, body: impl FnOnce(&Heap) -> R) -> Result<R, Error> {
+pub fn with_heap<R: Send>(target: Target, body: impl FnOnce(&Heap) -> R) -> Result<R, Error> {
     in_scratch_memory(|| Ok(body(&open(target, Wait::Yes)?.expect("the lock was waited for"))))
 }
 
 pub(super) fn check_is_readable(class: &Class) -> Result<(), Error> {
     class.check_is_heap()?;
-    if class.is_unlogged && aging::is_standby() {
+    if class.is_unlogged && transaction::is_standby() {
         let message = format!("{} is unlogged, and a standby does not have its pages", class.name);
         return Err(Error::new(Code::ERRCODE_FEATURE_NOT_SUPPORTED, message, "Ask the primary."));
     }

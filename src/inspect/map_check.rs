@@ -1,17 +1,19 @@
 //! Finds the bits of the visibility map that claim more than their pages hold.
 
-use crate::model::Block;
-use crate::model::aging::OwnAges;
-use crate::model::heap_page::Tuple;
-use crate::model::map::BLOCKS_PER_PAGE;
-use crate::model::page::{Malformed, PAGE_ALL_VISIBLE, Page};
-use crate::model::survey::{Multixact, Status, Survey, Transactions};
-use crate::model::xid::{Cutoffs, Horizon, Mxid, Xid};
+use crate::pg::check_for_interrupts;
 use crate::pg::heap::Heap;
-use crate::pg::map::Bits;
-use crate::pg::map_peek::MapPeek;
-use crate::pg::xact_log::XactLog;
-use crate::pg::{aging, check_for_interrupts};
+use crate::pg::heap::map_peek::MapPeek;
+use crate::pg::heap::visibility_map::Bits;
+use crate::pg::heap::xact_log::XactLog;
+use crate::pg::stats::aging;
+use model::Block;
+use model::layout::heap_page::Tuple;
+use model::layout::page::{Malformed, PAGE_ALL_VISIBLE, Page};
+use model::layout::visibility_map::BLOCKS_PER_PAGE;
+use model::layout::xid::{Cutoffs, Horizon, Mxid, Xid};
+use model::policy::aging::OwnAges;
+use model::survey::Survey;
+use model::survey::findings::{Multixact, Status, Transactions};
 use serde::Serialize;
 
 #[derive(Serialize)]
@@ -86,7 +88,7 @@ impl Transactions for Forgetful {
     }
 
     fn multixact(&mut self, tuple: Tuple, cutoffs: &Cutoffs) -> Multixact {
-        if Mxid(tuple.stamp().xmax).precedes(self.table.mxid) {
+        if Mxid(tuple.xact_fields().xmax).precedes(self.table.mxid) {
             return Multixact { updater: None, horizon: self.table, must_freeze: true };
         }
         self.log.multixact(tuple, cutoffs)

@@ -8,10 +8,12 @@ pub mod map_check;
 pub mod pressure;
 mod upkeep;
 
-use crate::model::Block;
-use crate::pg::buffer::{Pinned, Ring};
+use crate::pg::check_for_interrupts;
 use crate::pg::heap::Heap;
-use crate::pg::{Reader, check_for_interrupts, inject};
+use crate::pg::runtime::inject;
+use crate::pg::storage::buffer::{Pinned, Ring};
+use crate::pg::storage::reader::Reader;
+use model::Block;
 
 /// Room to read ahead in, and too little to evict the application's pages.
 const RING_KB: u32 = 1024;

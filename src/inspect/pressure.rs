@@ -1,16 +1,16 @@
 //! Predicts what pruning would do to the pages that are not all-visible, from a sample of them.
 
-use crate::engine::choose::Census;
-use crate::model::Block;
-use crate::model::aging::OwnAges;
-use crate::model::offsets::MAX_HEAP_ITEMS;
-use crate::model::page::Page;
-use crate::model::sample::{Candidates, Estimate, Sampling};
-use crate::model::survey::Survey;
-use crate::model::xid::Cutoffs;
-use crate::pg::heap::Heap;
-use crate::pg::xact_log::XactLog;
-use crate::pg::{aging, map};
+use crate::engine::team::totals::ScanCounts;
+use crate::pg::heap::xact_log::XactLog;
+use crate::pg::heap::{Heap, visibility_map};
+use crate::pg::stats::aging;
+use model::Block;
+use model::inspect::sample::{Candidates, Estimate, Sampling};
+use model::layout::offsets::MAX_HEAP_ITEMS;
+use model::layout::page::Page;
+use model::layout::xid::Cutoffs;
+use model::policy::aging::OwnAges;
+use model::survey::Survey;
 use serde::Serialize;
 use std::ops::Range;
 
@@ -19,7 +19,7 @@ use std::ops::Range;
 pub struct Sample {
     pub pages_read: u32,
     /// What a scan would count.
-    pub census: Census,
+    pub scan_counts: ScanCounts,
     pub stubs_now: u64,
     pub unhinted: u64,
     /// Pages that the scan would prune, freeze or mark all-visible.
@@ -35,7 +35,7 @@ pub struct Sample {
 impl Sample {
     pub fn take(heap: &Heap, cutoffs: Cutoffs, blocks: Range<Block>, sampling: Sampling) -> Self {
         let mut candidates = Candidates::default();
-        map::read(heap, blocks, |stretch| candidates.add(stretch));
+        visibility_map::read(heap, blocks, |stretch| candidates.add(stretch));
         let mut sample = Self::default();
         if candidates.count > 0 {
             let (mut log, mut survey) =
@@ -50,7 +50,8 @@ impl Sample {
     }
 
     fn add(&mut self, page: Page, survey: &Survey, weight: u32) {
-        let (found, forecast, census) = (&survey.found, survey.forecast(page), &mut self.census);
+        let (found, forecast, scan_counts) =
+            (&survey.found, survey.forecast(page), &mut self.scan_counts);
         let scaled = |count: u32| u64::from(count) * u64::from(weight);
         let has_stubs = forecast.stubs > 0;
         self.pages_read += 1;
@@ -59,15 +60,16 @@ impl Sample {
         self.stubs_now += scaled(survey.stubs.len() as u32);
         self.unhinted += scaled(found.unhinted);
 
-        census.pages += weight;
-        census.removed += scaled(forecast.removable);
-        census.live += scaled(found.live);
-        census.recently_dead += scaled(forecast.recently_dead);
-        census.stub_pages += scaled(has_stubs.into());
-        census.hollow_pages += scaled((has_stubs && found.tuples == forecast.removable).into());
-        census.tuples += scaled(found.tuples);
-        census.tuple_bytes += scaled(page.tuple_bytes() as u32);
-        (census.stubs, census.fullest_page) = (self.stubs.total, self.stubs.largest);
+        scan_counts.pages += weight;
+        scan_counts.removed += scaled(forecast.removable);
+        scan_counts.live += scaled(found.live);
+        scan_counts.recently_dead += scaled(forecast.recently_dead);
+        scan_counts.stub_pages += scaled(has_stubs.into());
+        scan_counts.stub_only_pages +=
+            scaled((has_stubs && found.tuples == forecast.removable).into());
+        scan_counts.tuples += scaled(found.tuples);
+        scan_counts.tuple_bytes += scaled(page.tuple_bytes() as u32);
+        (scan_counts.stubs, scan_counts.fullest_page) = (self.stubs.total, self.stubs.largest);
 
         let is_marked = !has_stubs && !found.has_invisible && !page.is_new();
         let improves = forecast.removable > 0 || is_marked || found.must_freeze;
@@ -77,7 +79,7 @@ impl Sample {
     }
 
     pub fn capacity(&self, heap: &Heap) -> u32 {
-        heap.lp_dead_capacity(self.census.tuple_bytes, self.census.tuples)
+        heap.lp_dead_capacity(self.scan_counts.tuple_bytes, self.scan_counts.tuples)
     }
 }
 
@@ -104,24 +106,24 @@ pub fn pressure(heap: &Heap, sampling: Sampling) -> Pressure {
     let (cutoffs, _) =
         aging::clock(Some(heap), OwnAges::default()).cutoffs(heap.frozen_horizon(), false);
     let sample = Sample::take(heap, cutoffs, 0..heap.pages(), sampling);
-    let census = &sample.census;
+    let scan_counts = &sample.scan_counts;
     // A page that the sample missed may have lost as many rows as the fullest that it saw holds.
     let plausible = Some(sample.most_items).filter(|&items| items > 0);
     let (low, high) = sample.stubs.interval(plausible.unwrap_or(MAX_HEAP_ITEMS as u32));
     Pressure {
         relation: heap.oid().to_u32(),
-        exact: sample.pages_read == census.pages,
+        exact: sample.pages_read == scan_counts.pages,
         pages_sampled: sample.pages_read,
-        tuples_live: census.live,
-        tuples_removable: census.removed,
-        tuples_recently_dead: census.recently_dead,
+        tuples_live: scan_counts.live,
+        tuples_removable: scan_counts.removed,
+        tuples_recently_dead: scan_counts.recently_dead,
         tuples_unhinted: sample.unhinted,
         lp_dead: sample.stubs_now,
-        lp_dead_after_prune: census.stubs,
+        lp_dead_after_prune: scan_counts.stubs,
         lp_dead_after_prune_low: low,
         lp_dead_after_prune_high: high,
-        pages_with_lp_dead: census.stub_pages,
-        max_lp_dead_per_page: census.fullest_page,
+        pages_with_lp_dead: scan_counts.stub_pages,
+        max_lp_dead_per_page: scan_counts.fullest_page,
         lp_dead_capacity: sample.capacity(heap),
     }
 }

@@ -1,9 +1,10 @@
 //! What a vacuum would do for a heap even with no row to remove.
 
-use crate::engine::{self, plan::Plan};
-use crate::pg::buffer::Ring;
-use crate::pg::free_space;
+use crate::engine::plan::Plan;
+use crate::engine::steps::truncate;
+use crate::pg::heap::free_space;
 use crate::pg::index::Backlog;
+use crate::pg::storage::buffer::Ring;
 
 pub struct Chore {
     /// How many pages it concerns, at least.
@@ -19,7 +20,7 @@ pub fn owed(plan: &Plan, cleans_up: bool) -> Vec<Chore> {
     if !plan.covers_table() {
         return chores;
     }
-    if let Some(pages) = engine::empty_tail(plan, &ring) {
+    if let Some(pages) = truncate::empty_tail(plan, &ring) {
         owe(pages.into(), "it ends in empty pages".into());
     }
     // A run that was cancelled leaves no word of itself, but `pg_class` is then behind.

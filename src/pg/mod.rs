@@ -2,56 +2,24 @@
 //!
 //! A server ERROR unwinds through Rust as a panic. Nothing is released while it does: the server
 //! may have reset its lock counters by then, and the abort that follows releases everything.
+//!
+//! Each folder uses only those after it: `sql`, `stats`, `index`, `heap`, `storage`, `process`,
+//! `catalog`, `compat`, `runtime`.
 
 #![allow(unsafe_code)]
 
-pub mod aging;
-pub mod analyze;
-mod brin;
-pub mod btree;
-pub mod buffer;
-pub mod call;
 pub mod catalog;
-pub mod citus;
 mod compat;
-pub mod deadlock;
-pub mod error;
-mod extension;
-mod ffi;
-pub mod free_space;
 pub mod heap;
-pub mod hook;
 pub mod index;
-pub mod inject;
-mod layout;
-mod lock_tag;
-pub mod map;
-pub mod map_peek;
-pub mod names;
-mod nested;
-pub mod parallel;
-pub mod parallel_safety;
-pub mod processes;
-pub mod progress;
-pub mod prune;
-pub mod relation;
-pub mod security;
-pub mod settings;
-pub mod shared;
-pub mod staleness;
-pub mod statement;
-pub mod store;
+pub mod process;
+pub mod runtime;
+pub mod sql;
+pub mod stats;
+pub mod storage;
 #[cfg(feature = "pg_test")]
 mod tests;
-pub mod text;
-pub mod throttle;
-pub mod transaction;
-pub mod usage;
-pub mod views;
-pub mod watch;
-pub mod xact_log;
 
-pub use compat::{Reader, check_server_version};
 pub use pgrx::pg_sys::Oid;
 
 /// Acts on a pending cancel, timeout or worker message. Call it with no buffer lock held.
@@ -77,17 +45,4 @@ fn critical<R>(change: impl FnOnce() -> R) -> R {
     unsafe { pgrx::pg_sys::CritSectionCount -= 1 };
     std::mem::forget(guard);
     result
-}
-
-/// Exports `$body: fn()` as what the server runs when it loads the library.
-#[macro_export]
-macro_rules! load_hook {
-    ($body:path) => {
-        #[allow(unsafe_code)]
-        #[unsafe(no_mangle)]
-        unsafe extern "C-unwind" fn _PG_init() {
-            // SAFETY: the server calls this, and the frame owns nothing.
-            unsafe { $crate::pg::error::entry($body) }
-        }
-    };
 }

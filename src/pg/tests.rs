@@ -1,17 +1,23 @@
-//! The model's readings of real pages, against the server's own routines.
+//! The model's readings of real pages, against the server's own routines, and the safe layer's
+//! own guards.
 
 #[pgrx::pg_schema]
 #[allow(clippy::module_inception, reason = "pgrx looks for its tests in a schema of this name")]
 mod tests {
-    use crate::model::heap_page::{HEAP_ONLY, HOT_UPDATED, Tuple, XMAX_IS_MULTI};
-    use crate::model::offsets::Offset;
-    use crate::model::page::ItemState;
-    use crate::model::survey::Survey;
-    use crate::model::xid::{Cutoffs, Xid};
-    use crate::pg::buffer::{Locked, Pinned, Ring, Shared};
+    use crate::pg::catalog::Class;
     use crate::pg::heap::Heap;
-    use crate::pg::relation::{Lock, Relation, Wait};
-    use crate::pg::xact_log::XactLog;
+    use crate::pg::heap::xact_log::XactLog;
+    use crate::pg::process::lock::{Lock, Wait};
+    use crate::pg::process::watch::Watch;
+    use crate::pg::runtime::{error, memory::in_scratch_memory};
+    use crate::pg::stats::aging;
+    use crate::pg::storage::buffer::{Locked, Pinned, Ring, Shared};
+    use crate::pg::storage::relation::Relation;
+    use model::layout::heap_page::{HEAP_ONLY, HOT_UPDATED, Tuple, XMAX_IS_MULTI};
+    use model::layout::offsets::Offset;
+    use model::layout::page::ItemState;
+    use model::layout::xid::{Cutoffs, Xid};
+    use model::survey::Survey;
     use pgrx::pg_sys::{self, HTSV_Result::*};
     use pgrx::{Spi, pg_test};
 
@@ -122,28 +128,21 @@ mod tests {
         }
         let mut kinds = [0; 4];
         for (offset, tuple) in tuples(&page) {
-            let (stamp, header) = (tuple.stamp(), servers_tuple(&heap, &page, offset).t_data);
+            let (xact, header) = (tuple.xact_fields(), servers_tuple(&heap, &page, offset).t_data);
             // SAFETY: the header is on the locked page.
             unsafe {
                 let fields = (*header).t_choice.t_heap;
-                assert_eq!(
-                    (stamp.xmin.0, stamp.xmax),
-                    (fields.t_xmin.into(), fields.t_xmax.into())
-                );
-                assert_eq!(stamp.infomask, (*header).t_infomask);
+                assert_eq!((xact.xmin.0, xact.xmax), (fields.t_xmin.into(), fields.t_xmax.into()));
+                assert_eq!(xact.infomask, (*header).t_infomask);
                 assert_eq!(tuple.infomask2(), (*header).t_infomask2);
                 assert_eq!(tuple.successor(), (*header).t_ctid.ip_posid);
                 let xmin = Xid(pg_sys::htup::HeapTupleHeaderGetXmin(header).into());
-                assert_eq!(stamp.unfrozen_xmin(), Some(xmin).filter(|xmin| xmin.is_normal()));
+                assert_eq!(xact.unfrozen_xmin(), Some(xmin).filter(|xmin| xmin.is_normal()));
             }
             let flags = tuple.infomask2();
-            let frozen = stamp.unfrozen_xmin().is_none();
-            let is = [
-                frozen,
-                stamp.has(XMAX_IS_MULTI),
-                flags & HOT_UPDATED != 0,
-                flags & HEAP_ONLY != 0,
-            ];
+            let frozen = xact.unfrozen_xmin().is_none();
+            let is =
+                [frozen, xact.has(XMAX_IS_MULTI), flags & HOT_UPDATED != 0, flags & HEAP_ONLY != 0];
             kinds.iter_mut().zip(is).for_each(|(count, is)| *count += u32::from(is));
         }
         assert!(kinds.iter().all(|&count| count >= 6), "{kinds:?}");
@@ -151,12 +150,13 @@ mod tests {
 
     /// Surveys first, since the server's verdicts set hints. Returns those, with their offsets.
     fn compare(heap: &Heap, page: &Locked<Shared>, oldest: Xid) -> Vec<(Offset, u32)> {
-        let mut cutoffs: Cutoffs = heap.cutoffs(false, Default::default()).0;
+        let mut cutoffs: Cutoffs = aging::cutoffs(heap, false, Default::default()).0;
         cutoffs.oldest.xid = oldest;
         let mut survey = Survey::new(cutoffs, oldest);
         XactLog::new(heap).survey(heap, page, &mut survey);
-        let before: Vec<_> = tuples(page).map(|(offset, tuple)| (offset, tuple.stamp())).collect();
-        let judge = |&(offset, stamp): &(Offset, crate::model::heap_page::Stamp)| {
+        let before: Vec<_> =
+            tuples(page).map(|(offset, tuple)| (offset, tuple.xact_fields())).collect();
+        let judge = |&(offset, xact): &(Offset, model::layout::heap_page::XactFields)| {
             let mut tuple = servers_tuple(heap, page, offset);
             // SAFETY: the tuple is on this buffer, which is locked.
             let (verdict, infomask) = unsafe {
@@ -165,8 +165,8 @@ mod tests {
                 (verdict, (*tuple.t_data).t_infomask)
             };
             // The server also hints that a multixact has ended.
-            let extra = if stamp.has(XMAX_IS_MULTI) { pg_sys::HEAP_XMAX_INVALID as u16 } else { 0 };
-            let ours = stamp.infomask | survey.hint(offset);
+            let extra = if xact.has(XMAX_IS_MULTI) { pg_sys::HEAP_XMAX_INVALID as u16 } else { 0 };
+            let ours = xact.infomask | survey.hint(offset);
             assert_eq!(
                 (ours | extra, ours & !infomask),
                 (infomask | extra, 0),
@@ -191,7 +191,8 @@ mod tests {
         let heap = table_of_every_fate("verdicts");
         let mut pin = Pinned::read(&heap, 0, &Ring::new(0));
         let page = pin.share();
-        let masks = || tuples(&page).map(|(_, tuple)| tuple.stamp().infomask).collect::<Vec<_>>();
+        let masks =
+            || tuples(&page).map(|(_, tuple)| tuple.xact_fields().infomask).collect::<Vec<_>>();
         let unhinted = masks();
         let first = heap.frozen_horizon().xid.0;
         // SAFETY: reads a counter.
@@ -202,5 +203,28 @@ mod tests {
         }
         assert_eq!(seen.len(), 5, "the page lacks a kind of tuple: {seen:?}");
         assert_ne!(masks(), unhinted);
+    }
+
+    fn any_class() -> Class {
+        Class::require(pg_sys::RelationRelationId)
+    }
+
+    #[pg_test(error = "a watch was started inside another")]
+    fn a_watch_cannot_be_nested() {
+        drop(Watch::start(None, true, &any_class(), []));
+        let _outer = Watch::start(None, true, &any_class(), []);
+        let inner = error::catch(|| Watch::start(None, false, &any_class(), []));
+        pgrx::error!("{}", inner.err().expect("it is refused").message);
+    }
+
+    #[pg_test]
+    fn a_ring_that_leaves_scratch_memory_is_not_freed_with_it() {
+        let mut ring = None;
+        in_scratch_memory(|| ring = Some(Ring::new(256)));
+        // SAFETY: the strategy is one of the server's chunks.
+        unsafe {
+            let owner = pg_sys::GetMemoryChunkContext(ring.as_ref().unwrap().raw().cast());
+            assert!(owner == pg_sys::TopMemoryContext);
+        }
     }
 }

@@ -1,10 +1,11 @@
 //! The options of a `VACUUM` statement, as a request to the engine.
 
-use crate::api::arguments::{RING_KB, Request, WORKERS};
-use crate::engine::Options;
-use crate::model::strategy::IndexCleanup;
-use crate::pg::settings;
-use crate::pg::statement::{Statement, Value};
+use crate::api::arguments::{RING_KB, WORKERS};
+use crate::engine::options::Options;
+use crate::jobs::request::Request;
+use crate::pg::runtime::settings;
+use crate::pg::sql::statement::{Statement, Value};
+use model::policy::strategy::IndexCleanup;
 
 #[derive(Clone, Copy)]
 pub struct Orders {

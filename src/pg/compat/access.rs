@@ -1,11 +1,9 @@
 //! Privileges, and the fields of an open relation.
 
-use crate::pg::catalog::Class;
-use crate::pg::heap::Heap;
 use pgrx::pg_sys::{self, Oid, RelationData};
 
 /// Whether the current role may `VACUUM` the relation.
-pub fn may_vacuum(class: &Class) -> bool {
+pub fn may_vacuum(oid: Oid, is_shared: bool) -> bool {
     // SAFETY: catalog lookups by value.
     unsafe {
         let (role, database) = (pg_sys::GetUserId(), pg_sys::MyDatabaseId);
@@ -13,15 +11,15 @@ pub fn may_vacuum(class: &Class) -> bool {
         let owns_database = pg_sys::pg_database_ownercheck(database, role);
         #[cfg(not(feature = "pg15"))]
         let owns_database = pg_sys::object_ownercheck(pg_sys::DatabaseRelationId, database, role);
-        if owns_database && !class.is_shared {
+        if owns_database && !is_shared {
             return true;
         }
         #[cfg(feature = "pg15")]
-        return pg_sys::pg_class_ownercheck(class.oid, role);
+        return pg_sys::pg_class_ownercheck(oid, role);
         #[cfg(feature = "pg16")]
-        return pg_sys::object_ownercheck(pg_sys::RelationRelationId, class.oid, role);
+        return pg_sys::object_ownercheck(pg_sys::RelationRelationId, oid, role);
         #[cfg(any(feature = "pg17", feature = "pg18"))]
-        return pg_sys::pg_class_aclcheck(class.oid, role, pg_sys::ACL_MAINTAIN.into())
+        return pg_sys::pg_class_aclcheck(oid, role, pg_sys::ACL_MAINTAIN.into())
             == pg_sys::AclResult::ACLCHECK_OK;
     }
 }
@@ -63,16 +61,17 @@ pub fn may_truncate(asked: Option<bool>, options: Option<pg_sys::StdRdOptions>) 
 }
 
 /// The heap whose horizon decides when a deleted index page can be reused. 15 uses the cluster's.
-pub fn horizon_of_index(heap: &Heap) -> pg_sys::Relation {
-    if cfg!(feature = "pg15") { std::ptr::null_mut() } else { heap.raw() }
+pub fn horizon_of_index(heap: pg_sys::Relation) -> pg_sys::Relation {
+    if cfg!(feature = "pg15") { std::ptr::null_mut() } else { heap }
 }
 
-pub fn index_vacuum_info(heap: &Heap) -> pg_sys::IndexVacuumInfo {
+#[cfg_attr(feature = "pg15", expect(unused_variables))]
+pub fn index_vacuum_info(heap: pg_sys::Relation, rows: f64) -> pg_sys::IndexVacuumInfo {
     pg_sys::IndexVacuumInfo {
         #[cfg(not(feature = "pg15"))]
-        heaprel: heap.raw(),
+        heaprel: heap,
         estimated_count: true,
-        num_heap_tuples: heap.recorded_size().rows,
+        num_heap_tuples: rows,
         message_level: pg_sys::DEBUG2 as i32,
         ..Default::default()
     }

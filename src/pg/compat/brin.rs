@@ -1,18 +1,20 @@
 //! BRIN's range map. Until 16 its routines took a snapshot, for "snapshot too old".
 
-use crate::model::Block;
-use crate::pg::ffi::{self, guarded};
-use crate::pg::index::Index;
+use crate::pg::runtime::ffi::{self, guarded};
+use model::Block;
 use pgrx::pg_sys;
 
 /// # Safety
-/// The index is a BRIN.
-pub unsafe fn open_brin_map(index: &Index, pages_per_range: &mut Block) -> *mut ffi::BrinRevmap {
+/// The index is open, and a BRIN.
+pub unsafe fn open_brin_map(
+    index: pg_sys::Relation,
+    pages_per_range: &mut Block,
+) -> *mut ffi::BrinRevmap {
     // SAFETY: the caller's promise.
     unsafe {
         guarded(|| {
             ffi::brinRevmapInitialize(
-                index.raw(),
+                index,
                 pages_per_range,
                 #[cfg(any(feature = "pg15", feature = "pg16"))]
                 std::ptr::null_mut(),

@@ -1,7 +1,6 @@
 //! The cutoffs of a run, and the questions that are asked against them.
 
-use crate::model::xid::{Cutoffs, Horizon, Mxid, Xid};
-use crate::pg::heap::Heap;
+use model::layout::xid::{Cutoffs, Horizon, Mxid, Xid};
 use pgrx::pg_sys::{self, TransactionId};
 
 /// From 16 on, a page that is frozen at all loses every ID that it can.
@@ -28,13 +27,15 @@ pub(super) fn raw_cutoffs(cutoffs: &Cutoffs) -> pg_sys::VacuumCutoffs {
 
 /// `ages` are the minimum age and the table age, for XIDs and then for multixacts. -1 stands for
 /// the setting.
+///
+/// # Safety
+/// The heap is open.
 #[cfg(feature = "pg15")]
-pub fn cutoffs(heap: &Heap, ages: [i32; 4]) -> (Cutoffs, bool) {
+pub unsafe fn cutoffs(heap: pg_sys::Relation, table: Horizon, ages: [i32; 4]) -> (Cutoffs, bool) {
     let mut ids = [TransactionId::INVALID; 4];
     let [oldest_xid, oldest_mxid, freeze_xid, freeze_mxid] = &mut ids;
     // SAFETY: the relation is open, and the four results are locals.
     let aggressive = unsafe {
-        let heap = heap.raw();
         pg_sys::vacuum_set_xid_limits(
             heap,
             ages[0],
@@ -48,11 +49,13 @@ pub fn cutoffs(heap: &Heap, ages: [i32; 4]) -> (Cutoffs, bool) {
         )
     };
     let (oldest, freeze) = (horizon(ids[0], ids[1]), horizon(ids[2], ids[3]));
-    (Cutoffs { table: heap.frozen_horizon(), oldest, freeze }, aggressive)
+    (Cutoffs { table, oldest, freeze }, aggressive)
 }
 
+/// # Safety
+/// The heap is open.
 #[cfg(not(feature = "pg15"))]
-pub fn cutoffs(heap: &Heap, ages: [i32; 4]) -> (Cutoffs, bool) {
+pub unsafe fn cutoffs(heap: pg_sys::Relation, table: Horizon, ages: [i32; 4]) -> (Cutoffs, bool) {
     let params = pg_sys::VacuumParams {
         freeze_min_age: ages[0],
         freeze_table_age: ages[1],
@@ -62,10 +65,10 @@ pub fn cutoffs(heap: &Heap, ages: [i32; 4]) -> (Cutoffs, bool) {
     };
     let mut all = pg_sys::VacuumCutoffs::default();
     // SAFETY: the relation is open, and the rest are locals.
-    let aggressive = unsafe { pg_sys::vacuum_get_cutoffs(heap.raw(), &params, &mut all) };
+    let aggressive = unsafe { pg_sys::vacuum_get_cutoffs(heap, &params, &mut all) };
     let oldest = horizon(all.OldestXmin, all.OldestMxact);
     let freeze = horizon(all.FreezeLimit, all.MultiXactCutoff);
-    (Cutoffs { table: heap.frozen_horizon(), oldest, freeze }, aggressive)
+    (Cutoffs { table, oldest, freeze }, aggressive)
 }
 
 pub fn failsafe_is_due(cutoffs: &Cutoffs) -> bool {

@@ -1,6 +1,6 @@
 //! The locks that this process holds.
 
-use crate::pg::ffi;
+use crate::pg::runtime::ffi;
 use pgrx::pg_sys::{self, LOCKTAG, LockTagType};
 
 /// Whether we hold the lock, in any mode. A signal handler may call it.

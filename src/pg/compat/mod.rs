@@ -1,56 +1,29 @@
 //! Every difference between server versions, as operations that mean the same on all of them.
+//! They take the server's own pointers, and the folders above give those their types.
 
 mod access;
 mod brin;
 mod freezing;
 mod locks;
+#[cfg(any(feature = "pg15", feature = "pg16"))]
+mod prefetch;
+pub mod prune;
+#[cfg(any(feature = "pg17", feature = "pg18"))]
+mod read_stream;
 mod resources;
 mod statement;
 mod statistics;
-
-#[cfg_attr(any(feature = "pg15", feature = "pg16"), path = "prune_then_freeze.rs")]
-#[cfg_attr(any(feature = "pg17", feature = "pg18"), path = "prune_and_freeze.rs")]
-pub mod prune;
-
-#[cfg_attr(any(feature = "pg15", feature = "pg16"), path = "prefetch.rs")]
-#[cfg_attr(any(feature = "pg17", feature = "pg18"), path = "read_stream.rs")]
-mod read_ahead;
+mod version;
 
 pub use access::*;
 pub use brin::*;
 pub use freezing::*;
 pub use locks::*;
-pub use read_ahead::Reader;
+#[cfg(any(feature = "pg15", feature = "pg16"))]
+pub use prefetch::ReadAhead;
+#[cfg(any(feature = "pg17", feature = "pg18"))]
+pub use read_stream::ReadAhead;
 pub use resources::*;
 pub use statement::*;
 pub use statistics::*;
-
-use super::error::{Code, Error};
-use super::settings;
-use once_cell::sync::Lazy;
-use pgrx::pg_sys;
-
-/// The oldest release of each major version whose interface is the one that we call.
-/// 15.8 gave `heap_page_prune` another argument, and the releases of November 2024 made the
-/// in-place update of `pg_class` safe against a concurrent `GRANT`.
-const OLDEST_RELEASES: [u32; 4] = [150_009, 160_005, 170_001, 180_000];
-
-fn oldest_supported(built_for: u32) -> u32 {
-    let same_major = |release: &u32| release / 10_000 == built_for / 10_000;
-    OLDEST_RELEASES.into_iter().find(same_major).expect("a supported major version")
-}
-
-/// Refuses a server whose minor version would take our calls for something else.
-pub fn check_server_version() {
-    static RUNNING: Lazy<u32> = Lazy::new(settings::server_version);
-    let (running, oldest) = (*RUNNING, oldest_supported(pg_sys::PG_VERSION_NUM));
-    if running < oldest {
-        let spell = |version: u32| format!("{}.{}", version / 10_000, version % 10_000);
-        Error::new(
-            Code::ERRCODE_FEATURE_NOT_SUPPORTED,
-            format!("vacuum_ext does not work with PostgreSQL {}", spell(running)),
-            format!("Update the server to {} or a later minor release.", spell(oldest)),
-        )
-        .raise();
-    }
-}
+pub use version::*;

@@ -1,18 +1,17 @@
 //! Read-ahead from 17 on: the server's read streams.
 
-use crate::model::Block;
-use crate::pg::buffer::{Pinned, Ring};
-use crate::pg::relation::Relation;
+use crate::pg::runtime::memory::Arena;
+use model::Block;
 use pgrx::pg_sys;
 use std::ffi::c_void;
 use std::slice::Iter;
 
-/// Pins the given blocks one after the other, reading ahead.
-pub struct Reader<'a> {
+pub struct ReadAhead<'a> {
     stream: *mut pg_sys::ReadStream,
     /// Where the stream's look-ahead has got to. Owned, and reached by the callback.
     ahead: *mut Iter<'a, Block>,
-    blocks: Iter<'a, Block>,
+    /// Holds the stream.
+    _memory: Arena,
 }
 
 unsafe extern "C-unwind" fn next_block(
@@ -25,44 +24,42 @@ unsafe extern "C-unwind" fn next_block(
     ahead.next().copied().unwrap_or(pg_sys::InvalidBlockNumber)
 }
 
-impl<'a> Reader<'a> {
-    pub fn new(relation: &'a Relation, ring: &'a Ring, blocks: &'a [Block]) -> Self {
+impl<'a> ReadAhead<'a> {
+    /// # Safety
+    /// The relation and the ring outlive it.
+    pub unsafe fn new(
+        relation: pg_sys::Relation,
+        ring: pg_sys::BufferAccessStrategy,
+        blocks: &'a [Block],
+    ) -> Self {
         let ahead = Box::into_raw(Box::new(blocks.iter()));
         let flags = pg_sys::READ_STREAM_MAINTENANCE | pg_sys::READ_STREAM_FULL;
         #[cfg(feature = "pg18")]
         let flags = flags | pg_sys::READ_STREAM_USE_BATCHING;
-        // SAFETY: the relation and the ring outlive the reader. The callback takes no lock.
-        let stream = unsafe {
+        let memory = Arena::new();
+        // SAFETY: the caller's promise. The callback takes no lock.
+        let stream = memory.enter(|| unsafe {
             pg_sys::read_stream_begin_relation(
                 flags as i32,
-                ring.raw(),
-                relation.raw(),
+                ring,
+                relation,
                 pg_sys::ForkNumber::MAIN_FORKNUM,
                 Some(next_block),
                 ahead.cast(),
                 0,
             )
-        };
-        Self { stream, ahead, blocks: blocks.iter() }
+        });
+        Self { stream, ahead, _memory: memory }
+    }
+
+    /// Call it once for each block.
+    pub fn pin_next(&mut self) -> pg_sys::Buffer {
+        // SAFETY: the stream is open.
+        unsafe { pg_sys::read_stream_next_buffer(self.stream, std::ptr::null_mut()) }
     }
 }
 
-impl Iterator for Reader<'_> {
-    type Item = Pinned;
-
-    fn next(&mut self) -> Option<Pinned> {
-        let block = *self.blocks.next()?;
-        // SAFETY: the stream returns one pinned buffer for each block, in order.
-        Some(unsafe {
-            Pinned::from_raw(
-                pg_sys::read_stream_next_buffer(self.stream, std::ptr::null_mut()),
-                block,
-            )
-        })
-    }
-}
-
-impl Drop for Reader<'_> {
+impl Drop for ReadAhead<'_> {
     fn drop(&mut self) {
         // SAFETY: after an error the stream is never used again, and the abort frees its pins.
         unsafe {

@@ -1,6 +1,6 @@
 //! The buffer ring and the cost-based delay.
 
-use crate::model::throttle::Rate;
+use model::policy::throttle::Rate;
 use pgrx::pg_sys::{self, BufferAccessStrategyType::*};
 
 #[cfg(not(feature = "pg15"))]
@@ -9,7 +9,8 @@ pub fn ring(kilobytes: u32) -> pg_sys::BufferAccessStrategy {
     unsafe { pg_sys::GetAccessStrategyWithSize(BAS_VACUUM, kilobytes as i32) }
 }
 
-/// 15 has rings of 256 kB and 16 MB. 2 MB is as many times the one as it is a part of the other.
+/// `GetAccessStrategy` of 15 takes no size. It offers 256 kB (`BAS_VACUUM`) and 16 MB
+/// (`BAS_BULKWRITE`), so take the nearer one by ratio: their geometric mean is 2 MB.
 #[cfg(feature = "pg15")]
 pub fn ring(kilobytes: u32) -> pg_sys::BufferAccessStrategy {
     // SAFETY: allocates in the current memory context.

@@ -1,20 +1,20 @@
 //! `pg_class`, `ANALYZE`, the cumulative statistics, and the progress view.
 
 use super::freezing::raw;
-use crate::pg::heap::{Heap, Statistics};
-use crate::pg::progress::Amounts;
-use crate::pg::relation::Relation;
+use model::statistics::{Amounts, Statistics};
 use pgrx::pg_sys;
 use std::ptr::null_mut;
 use std::time::Duration;
 
-pub fn write_statistics(relation: &Relation, new: &Statistics) -> bool {
+/// # Safety
+/// The relation is open under a vacuum's lock.
+pub unsafe fn write_statistics(relation: pg_sys::Relation, new: &Statistics) -> bool {
     let (xid, mxid) = raw(new.horizon.unwrap_or_default());
     let mut advanced = false;
-    // SAFETY: the relation is open under a vacuum's lock. Invalid IDs mean no change.
+    // SAFETY: the caller's promise. Invalid IDs mean no change.
     unsafe {
         pg_sys::vac_update_relstats(
-            relation.raw(),
+            relation,
             new.size.pages,
             new.size.rows,
             new.map.visible.min(new.size.pages),
@@ -32,12 +32,12 @@ pub fn write_statistics(relation: &Relation, new: &Statistics) -> bool {
 }
 
 #[cfg_attr(not(feature = "pg18"), expect(unused_variables))]
-pub fn report_vacuum(heap: &Heap, live: i64, dead: i64, elapsed: Duration) {
+pub fn report_vacuum(heap: pg_sys::Oid, is_shared: bool, live: i64, dead: i64, elapsed: Duration) {
     // SAFETY: takes values only.
     unsafe {
         pg_sys::pgstat_report_vacuum(
-            heap.oid(),
-            heap.class.is_shared,
+            heap,
+            is_shared,
             live,
             dead,
             #[cfg(feature = "pg18")]

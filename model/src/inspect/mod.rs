@@ -1,0 +1,5 @@
+//! Samples and pictures of a table.
+
+pub mod picture;
+pub mod runs;
+pub mod sample;

@@ -1,0 +1,9 @@
+//! How much work is worth doing, and how fast.
+
+pub mod aging;
+pub mod budget;
+pub mod past;
+pub mod staleness;
+pub mod strategy;
+pub mod throttle;
+pub mod worth;

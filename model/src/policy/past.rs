@@ -1,0 +1,149 @@
+//! What earlier runs on a heap have left for the next one to go by. Its fields are stored by name.
+
+use serde::{Deserialize, Serialize};
+
+/// Work that has been put off this many times running is done the next time.
+const MOST_PUT_OFF: u32 = 8;
+/// An index that is found to have grown this much is not drifting, and gets no tolerance.
+const LEAP_SHARE: f64 = 0.03;
+/// A query that was seen once is expected again for this many runs. It may be a weekly report. And
+/// once stubs stay, an index-only scan fetches its rows, and can no longer be told from another.
+const QUERY_EXPECTED_FOR: u32 = 32;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Past {
+    #[serde(rename = "memory")]
+    pub last_run: Option<LastRun>,
+    /// How many runs and jobs in a row have left stubs, or have passed the table over.
+    #[serde(default)]
+    pub put_off: u32,
+    /// A run has begun since the last one that did all of the table and its indexes.
+    #[serde(default)]
+    pub is_unfinished: bool,
+    /// Deleted index pages that only another cleanup makes reusable. A B-tree counts its own.
+    #[serde(default)]
+    pub index_pages_to_recycle: u32,
+}
+
+impl Past {
+    pub fn has_waited_enough(&self) -> bool {
+        self.put_off >= MOST_PUT_OFF
+    }
+}
+
+/// What the last run that saw the whole table found, for the next one to compare with.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct LastRun {
+    pub stubs_left: u64,
+    /// The table's live rows, and its statistics' counts, when the stubs were last reaped.
+    pub live_rows: u64,
+    pub deletes: u64,
+    #[serde(default)]
+    pub reads: IndexReads,
+    pub indexes: Vec<IndexThen>,
+    /// The files of the indexes that have grown in a leap, and not stood still since.
+    #[serde(default)]
+    pub growing: Vec<u32>,
+    /// For how many more runs to assume that queries read index entries without fetching rows.
+    #[serde(default)]
+    pub unfetched_for: u32,
+}
+
+/// `idx_tup_read` and `idx_tup_fetch`, summed over a table's indexes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct IndexReads {
+    pub entries: u64,
+    pub rows: u64,
+}
+
+/// How the dead entries lay in an index.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Spread {
+    /// Among live ones, as when updates leave the index's columns alone.
+    Scattered,
+    /// Side by side, as in a queue. A scan that starts there must step over them all.
+    InRuns,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct IndexThen {
+    /// The index's file, so that a rebuilt index is a new one.
+    pub filenode: u32,
+    /// Its size after its last bulk delete.
+    pub pages: u32,
+    /// `None` until a bulk delete has had enough entries to tell.
+    #[serde(default)]
+    pub spread: Option<Spread>,
+}
+
+/// An index as a run finds it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct IndexNow {
+    pub filenode: u32,
+    pub pages: u32,
+    /// A B-tree with no predicate. Only of those do we know what dead entries cost.
+    pub is_plain_btree: bool,
+}
+
+impl LastRun {
+    /// Carries an index over into `next`. `is_clean` means that it has no dead entries now, and
+    /// `spread` is what this run has learnt.
+    pub fn carry(&self, now: IndexNow, is_clean: bool, spread: Option<Spread>, next: &mut LastRun) {
+        let (then, spread) = (self.index(now), spread.or(self.spread(now)));
+        let cleaned = IndexThen { filenode: now.filenode, pages: now.pages, spread };
+        next.indexes.extend(if is_clean { Some(cleaned) } else { then });
+        let is_growing = match is_clean {
+            true => then.is_some() && self.has_grown(now, LEAP_SHARE),
+            false => self.growing.contains(&now.filenode),
+        };
+        next.growing.extend(is_growing.then_some(now.filenode));
+    }
+
+    /// How many index entries queries have read without fetching a row since the last Reap, if that
+    /// is more than lookups explain. Those meet dead entries in proportion to their share, and only
+    /// once each. `None` if the statistics have been reset.
+    pub fn unfetched(&self, now: IndexReads, stubs: u64, live_rows: u64) -> Option<u64> {
+        let rows = now.rows.checked_sub(self.reads.rows)?;
+        let unfetched = now.entries.checked_sub(self.reads.entries)?.saturating_sub(rows);
+        let expected = rows as f64 * (stubs as f64 / live_rows.max(1) as f64).min(1.0);
+        Some(if unfetched as f64 > expected + f64::from(Spread::RUN) { unfetched } else { 0 })
+    }
+
+    /// The next run's `unfetched_for`, given what `unfetched` says in this one.
+    pub fn unfetched_for_next(&self, unfetched: Option<u64>) -> u32 {
+        match unfetched {
+            Some(1..) => QUERY_EXPECTED_FOR,
+            _ => self.unfetched_for.saturating_sub(1),
+        }
+    }
+
+    fn index(&self, now: IndexNow) -> Option<IndexThen> {
+        self.indexes.iter().find(|then| then.filenode == now.filenode).copied()
+    }
+
+    pub fn spread(&self, now: IndexNow) -> Option<Spread> {
+        self.index(now)?.spread
+    }
+
+    /// An index that we know nothing of counts as grown.
+    pub fn has_grown(&self, now: IndexNow, tolerance: f64) -> bool {
+        let tolerance = if self.growing.contains(&now.filenode) { 0.0 } else { tolerance };
+        let then = self.index(now);
+        then.is_none_or(|then| f64::from(now.pages) > f64::from(then.pages) * (1.0 + tolerance))
+    }
+}
+
+impl Spread {
+    /// With half of all entries dead, so many in a row come by chance once in four billion.
+    pub const RUN: u32 = 32;
+
+    /// From a bulk delete that removed so many entries: an earlier run may have left it none. A leaf
+    /// that it deleted may have been emptied by the B-tree itself, and tells of a run all the same.
+    pub fn of(removed: u64, longest_run: u32, pages_deleted: u32) -> Option<Self> {
+        if longest_run >= Self::RUN || pages_deleted > 0 {
+            return Some(Self::InRuns);
+        }
+        (removed >= 4 * u64::from(Self::RUN)).then_some(Self::Scattered)
+    }
+}

@@ -1,0 +1,76 @@
+//! Whether a run is worth making, and how soon.
+
+use super::aging::Age;
+
+/// A run that removes no row must do something to this share of the pages that it reads.
+const WORTHWHILE_SHARE: f64 = 0.05;
+/// Marking a page all-visible counts as this much of a page of dead rows.
+const MARK_WORTH: f64 = 0.1;
+/// The pages of dead rows at which urgency is one half.
+const HALFWAY_PAGES: f64 = 1000.0;
+
+/// What a run would achieve.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Gain {
+    /// The pages that are not all-visible.
+    pub modified_pages: u64,
+    /// Those that it would prune, reap, freeze or mark all-visible.
+    pub improved_pages: u64,
+    /// How many pages the rows and stubs that it would remove have filled.
+    pub dead_pages: f64,
+    /// Even a few dead rows may lie where every query starts.
+    pub removes_rows: bool,
+    /// The pages that its other work concerns: an empty tail, a pending list, hidden free space.
+    pub upkeep_pages: u64,
+}
+
+pub fn is_worthwhile(pages: u64, of_pages: u64) -> bool {
+    pages > 0 && pages as f64 >= of_pages as f64 * WORTHWHILE_SHARE
+}
+
+impl Gain {
+    pub fn is_worthwhile(&self) -> bool {
+        self.removes_rows
+            || self.upkeep_pages > 0
+            || is_worthwhile(self.improved_pages, self.modified_pages)
+    }
+}
+
+/// From 1 up for a table that is old enough for an aggressive run, by age alone: wraparound comes
+/// before any bloat. Below 1 by the gain, and 0 if no run is worthwhile.
+pub fn urgency(age: &Age, gain: &Gain) -> f64 {
+    if age.is_old {
+        return 1.0 + age.share;
+    }
+    let pages = gain.dead_pages + (gain.improved_pages + gain.upkeep_pages) as f64 * MARK_WORTH;
+    if gain.is_worthwhile() { pages / (pages + HALFWAY_PAGES) } else { 0.0 }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn age_outranks_bloat_and_more_outranks_less(pages in 1u32.., dead in 0.0..0.5, share in 0.0..9.0) {
+            let gain = |dead: f64| Gain {
+                modified_pages: pages.into(),
+                improved_pages: pages.into(),
+                dead_pages: f64::from(pages) * dead,
+                ..Gain::default()
+            };
+            let (young, old) = (Age::default(), |share| Age { share, is_old: true, ..Age::default() });
+            let rising = [
+                urgency(&young, &Gain { improved_pages: u64::from(pages) / 21, ..gain(dead) }),
+                urgency(&young, &gain(dead)),
+                urgency(&young, &gain(dead + 0.5)),
+                urgency(&old(share), &gain(1.0)),
+                urgency(&old(share + 0.001), &Gain::default()),
+            ];
+            prop_assert!(rising[0] == 0.0 && rising.is_sorted_by(|a, b| a < b), "{rising:?}");
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! How processes divide work among themselves.
+
+pub mod claims;
+pub mod gate;
+pub mod ranges;

@@ -1,0 +1,12 @@
+//! What each step does. `lead` is the leader's part, and the rest is for every participant.
+
+mod btree;
+pub mod choose;
+pub(super) mod finish;
+mod free_space;
+pub(super) mod indexes;
+pub(super) mod reap;
+pub(super) mod scan;
+pub mod truncate;
+pub(super) mod unread;
+mod update_map;

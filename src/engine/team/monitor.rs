@@ -1,0 +1,221 @@
+//! The leader's look at the clock between pages: it shows progress, and calls a halt in time.
+
+use super::shared_state::{IndexSlot, SharedState, Task};
+use super::step::{STEP_NAMES, Step};
+use crate::engine::plan::Plan;
+use crate::pg::index::Index;
+use crate::pg::process::usage::Usage;
+use crate::pg::process::watch::{self, Watch};
+use crate::pg::runtime::error;
+use crate::pg::stats::progress::{Phase, Progress};
+use model::policy::budget::{Backlog, Pace};
+use model::statistics::Amounts;
+use std::cell::Cell;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+const TICK: Duration = Duration::from_millis(2);
+/// `verbose` speaks after this long, and then at intervals that double up to the longest.
+const FIRST_MESSAGE: Duration = Duration::from_secs(1);
+const LONGEST_SILENCE: Duration = Duration::from_secs(30);
+
+pub struct Monitor<'a> {
+    plan: &'a Plan<'a>,
+    shared: SharedState<'a>,
+    progress: &'a Progress,
+    watch: &'a Watch,
+    step: Cell<Step>,
+    /// The index that the leader itself is at.
+    own_index: Cell<Option<usize>>,
+    amounts: Cell<Amounts>,
+    /// Index and Reap pages of the rounds that have ended.
+    earlier_pages: Cell<u64>,
+    next_tick: Cell<Instant>,
+    next_message: Cell<Instant>,
+}
+
+impl<'a> Monitor<'a> {
+    pub fn new(
+        plan: &'a Plan,
+        shared: SharedState<'a>,
+        progress: &'a Progress,
+        watch: &'a Watch,
+        dead_set_limit: usize,
+    ) -> Self {
+        let (pages, dead_set_limit) = (plan.pages.into(), dead_set_limit as u64);
+        Self {
+            plan,
+            shared,
+            progress,
+            watch,
+            step: Cell::default(),
+            own_index: Cell::default(),
+            amounts: Cell::new(Amounts { pages, dead_set_limit, ..Amounts::default() }),
+            earlier_pages: Cell::default(),
+            next_tick: Cell::new(plan.started),
+            next_message: Cell::new(plan.started + FIRST_MESSAGE),
+        }
+    }
+
+    pub fn begin(&self, step: Step, index_rounds: u32, dead_set_bytes: usize) {
+        self.step.set(step);
+        let (index_rounds, dead_set_bytes) = (index_rounds.into(), dead_set_bytes as u64);
+        self.amounts.set(Amounts { index_rounds, dead_set_bytes, ..self.amounts.get() });
+        self.progress.phase(match step {
+            Step::Scan => Phase::Scan,
+            Step::Indexes => Phase::Indexes,
+            Step::Reap { .. } => Phase::Reap,
+            Step::Cleanup { .. } => Phase::Cleanup,
+        });
+        self.shared.control.halt.store(false, Relaxed);
+        self.next_tick.set(self.plan.started);
+        self.tick(true);
+    }
+
+    pub fn show_index(&self, at: Option<usize>) {
+        self.own_index.set(at);
+        self.look(Instant::now(), true);
+    }
+
+    pub fn end_round(&self) {
+        let gauges = &self.shared.control.gauges;
+        let pages = gauges.index_pages.swap(0, Relaxed) + gauges.reaped.swap(0, Relaxed);
+        self.earlier_pages.set(self.earlier_pages.get() + pages);
+        gauges.stubs.store(0, Relaxed);
+        gauges.stub_pages.store(0, Relaxed);
+        let amounts = self.amounts.get();
+        self.amounts.set(Amounts { pages_vacuumed: amounts.pages_scanned, ..amounts });
+    }
+
+    /// A message can block on the client, so `may_speak` is false under a buffer lock.
+    #[inline]
+    pub fn tick(&self, may_speak: bool) {
+        let now = Instant::now();
+        if now >= self.next_tick.get() {
+            self.next_tick.set(now + TICK);
+            self.look(now, may_speak);
+        }
+    }
+
+    fn look(&self, now: Instant, may_speak: bool) {
+        if self.shared.control.failsafe.load(Relaxed) {
+            self.watch.never_yield();
+        }
+        if self.watch.stop().is_some() || (self.step.get() == Step::Scan && self.scan_is_late(now))
+        {
+            self.shared.control.halt.store(true, Relaxed);
+            // In an index, workers go on, and must keep to the throttle.
+            if self.shared.params.rate.is_on()
+                && matches!(self.step.get(), Step::Scan | Step::Reap { .. })
+            {
+                watch::wake_workers();
+            }
+        }
+        let amounts = self.measure(now);
+        self.amounts.set(amounts);
+        self.progress.amounts(&amounts);
+        if may_speak && self.plan.options.verbose && now >= self.next_message.get() {
+            self.next_message.set(now + (now - self.plan.started).min(LONGEST_SILENCE));
+            let left =
+                amounts.remaining_ms.map(|ms| format!(", about {} s left", ms.div_ceil(1000)));
+            let index = self.index().map(|index| format!(" ({})", index.name()));
+            error::info(format!(
+                "vacuum_ext: {}: {}{}, {}% done{}",
+                self.plan.heap.name(),
+                STEP_NAMES[self.step.get().number()],
+                index.unwrap_or_default(),
+                amounts.permille / 10,
+                left.unwrap_or_default()
+            ));
+        }
+    }
+
+    /// The leader's own index or else the largest that a worker has.
+    fn index(&self) -> Option<&Index> {
+        let is_taken = |slot: &IndexSlot| matches!(slot.task.get(), Task::Opening | Task::Taken);
+        let at = self.own_index.get().or_else(|| self.shared.indexes.iter().position(is_taken))?;
+        Some(&self.plan.indexes[at].0)
+    }
+
+    /// Only a B-tree's bulk delete takes a time that follows from its pages. HNSW rebuilds parts of
+    /// its graph, GIN moves its pending list, and a cleanup of BRIN may read the whole heap.
+    fn can_foresee(&self, backlog: Backlog) -> bool {
+        let in_indexes = self.step.get() == Step::Indexes;
+        let mut pending = (self.plan.indexes.iter().zip(self.shared.indexes))
+            .filter(|(_, slot)| !in_indexes || !matches!(slot.task.get(), Task::Skip | Task::Done));
+        match self.step.get() {
+            Step::Cleanup { .. } => false,
+            Step::Reap { .. } => true,
+            _ => backlog.stubs == 0 || pending.all(|((index, _), _)| index.is_btree()),
+        }
+    }
+
+    fn backlog(&self) -> Backlog {
+        let gauges = &self.shared.control.gauges;
+        if !self.shared.params.collects || self.shared.control.failsafe.load(Relaxed) {
+            return Backlog::default();
+        }
+        Backlog {
+            stubs: gauges.stubs.load(Relaxed),
+            stub_pages: gauges.stub_pages.load(Relaxed),
+            indexes: self.shared.indexes.len() as u64,
+            index_pages: self.plan.index_pages(),
+        }
+    }
+
+    fn pages_done(&self) -> u64 {
+        let gauges = &self.shared.control.gauges;
+        let counts = [&gauges.scanned, &gauges.index_pages, &gauges.reaped];
+        self.earlier_pages.get() + counts.iter().map(|count| count.load(Relaxed)).sum::<u64>()
+    }
+
+    /// Whether the time that is left is needed for Indexes and Reap.
+    fn scan_is_late(&self, now: Instant) -> bool {
+        let Some(deadline) = self.plan.options.deadline else { return false };
+        let ms =
+            |from: Instant, to: Instant| to.saturating_duration_since(from).as_secs_f64() * 1e3;
+        let slept_ms = self.shared.control.gauges.delay_micros.load(Relaxed) as f64 / 1e3;
+        let charge = |usage: Usage| self.shared.params.rate.ms_for(usage.cost());
+        let pace = Pace {
+            work: (ms(self.plan.started, now) - slept_ms).max(0.0)
+                / self.pages_done().max(1) as f64,
+            read: charge(Usage { buffer_reads: 1, buffer_hits: 1, ..Usage::default() }),
+            dirty: charge(Usage { buffer_dirtied: 1, ..Usage::default() }),
+        };
+        pace.reserve(self.backlog(), ms(self.plan.started, deadline)) >= ms(now, deadline)
+    }
+
+    /// Counts every page of every step alike, and takes the rest of the table to be like the start.
+    fn measure(&self, now: Instant) -> Amounts {
+        let (gauges, backlog) = (&self.shared.control.gauges, self.backlog());
+        let (scanned, reaped) = (gauges.scanned.load(Relaxed), gauges.reaped.load(Relaxed));
+        let (before, to_scan) = (self.amounts.get(), u64::from(self.plan.reads.to_scan));
+        let unscanned = to_scan.saturating_sub(scanned);
+        let index_pass = if backlog.stubs > 0 { backlog.index_pages } else { 0 };
+        let left = unscanned
+            + unscanned * backlog.stub_pages / scanned.max(1)
+            + index_pass.saturating_sub(gauges.index_pages.load(Relaxed))
+            + backlog.stub_pages.saturating_sub(reaped);
+        let (done, elapsed_ms) = (self.pages_done(), (now - self.plan.started).as_millis() as u64);
+
+        // The server's view counts skipped pages as done, so scale to the table's size.
+        let pages_scanned = (before.pages * scanned).checked_div(to_scan).unwrap_or(before.pages);
+        let reaped_share = (pages_scanned * reaped).checked_div(backlog.stub_pages);
+        let in_indexes = matches!(self.step.get(), Step::Indexes | Step::Cleanup { .. });
+        let tasks =
+            || self.shared.indexes.iter().filter(|_| in_indexes).map(|slot| slot.task.get());
+        Amounts {
+            pages_scanned,
+            pages_vacuumed: before.pages_vacuumed.max(reaped_share.unwrap_or(0)),
+            indexes: tasks().filter(|&task| task != Task::Skip).count() as u64,
+            indexes_done: tasks().filter(|&task| task == Task::Done).count() as u64,
+            index: self.index().map_or(0, |index| index.oid().to_u32()),
+            dead_items: backlog.stubs,
+            workers: self.shared.control.started.load(Relaxed).into(),
+            permille: before.permille.max(done * 1000 / (done + left).max(1)),
+            remaining_ms: (elapsed_ms.saturating_mul(left).checked_div(done))
+                .filter(|_| self.can_foresee(backlog)),
+            ..before
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! `ANALYZE` of one relation, within a run's limits of time and of waiting.
+
+use super::request::Request;
+use crate::pg::Oid;
+use crate::pg::catalog::{Class, security};
+use crate::pg::index::Index;
+use crate::pg::process::lock::{Lock, Wait};
+use crate::pg::process::server::Server;
+use crate::pg::process::watch::{Stop, Watch};
+use crate::pg::runtime::error::{Code, Error};
+use crate::pg::runtime::settings;
+use crate::pg::runtime::transaction::{self, Transactions};
+use crate::pg::sql::analyze;
+use crate::pg::storage::buffer::Ring;
+use crate::pg::storage::relation::{Relation, Unavailable};
+use std::time::Duration;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Undone {
+    /// The lock of this relation was not to be had.
+    Locked(Oid),
+    Stopped(Stop),
+    /// Wraparound is so near that the server hands out no more.
+    NoXid,
+}
+
+impl std::fmt::Display for Undone {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self {
+            Undone::Locked(_) => write!(out, "another process holds a conflicting lock"),
+            Undone::Stopped(stop) => stop.fmt(out),
+            Undone::NoXid => write!(out, "the server refuses new transaction IDs"),
+        }
+    }
+}
+
+/// For `and_analyze` of `vacuum` and `run`, which have no other way to say what is left undone.
+pub fn analyze(table: &Class, request: &Request, transactions: Transactions) {
+    if let Err(why) = transactions.each(|| analyze_here(table.oid, request)) {
+        let message = format!("vacuum_ext did not finish analyzing {}", table.name);
+        Error::new(Code::ERRCODE_WARNING, message, "Run ANALYZE on it later.")
+            .detail(format!("It stopped because {why}."))
+            .notice();
+    }
+}
+
+/// Call it inside `each`. A table that is gone, or is not the caller's, needs nothing.
+pub fn analyze_here(oid: Oid, request: &Request) -> Result<(), Undone> {
+    if !Class::find(oid).is_some_and(|class| security::may_vacuum(&class)) {
+        return Ok(());
+    }
+    if request.time_left() == Some(Duration::ZERO) {
+        return Err(Undone::Stopped(Stop::Deadline));
+    }
+    // Unlike a vacuum, `ANALYZE` waits with a snapshot that counts. To give way to a concurrent
+    // index build is then an outcome, and no error.
+    let wait = || match request.wait() {
+        Wait::Yes if settings::lock_timeout().is_none() => Wait::AtMost(Duration::MAX),
+        wait => wait,
+    };
+    let table = match Relation::open(oid, Lock::Vacuum, wait()) {
+        Ok(table) => table,
+        Err(Unavailable::Dropped) => return Ok(()),
+        Err(Unavailable::Locked) => return Err(Undone::Locked(oid)),
+    };
+    let (options, server) = (&request.options, Server::now());
+    let others = [Index::oids(&table), table.class.descendants()].concat();
+    let run = || {
+        if let Some(&locked) = others.iter().find(|&&other| !Lock::Inspect.take(other, wait())) {
+            return Err(Undone::Locked(locked));
+        }
+        let ring = Ring::new(options.ring_share_kb(&server, 1));
+        analyze::run(oid, options.verbose, options.lock_wait, options.rate(&server), &ring);
+        Ok(())
+    };
+    // A stop needs a subtransaction, and `ANALYZE` would give that an XID.
+    if !transaction::may_write_in_subtransaction() {
+        return run();
+    }
+    let held = others.iter().map(|&other| (other, Lock::Inspect));
+    let watch = Watch::start(options.deadline, options.yield_to_locks, &table.class, held);
+    watch.attempt(run).map_err(Undone::Stopped)?
+}

@@ -1,0 +1,111 @@
+//! Writes `history` and the saved state, in batches. A failure costs them and nothing else.
+
+use super::state::{self, State};
+use crate::engine::report::Report;
+use crate::pg::Oid;
+use crate::pg::catalog::{Class, Target};
+use crate::pg::runtime::error::Error;
+use crate::pg::runtime::memory::in_scratch_memory;
+use crate::pg::runtime::transaction::Transactions;
+use crate::pg::sql::store::{self, Log, Store};
+use serde_json::{Value, json};
+use std::time::{Duration, Instant};
+
+const ROWS_PER_HEAP: i64 = 100;
+/// The history of this many dropped heaps stays.
+const DROPPED_HEAPS: usize = 1000;
+/// Finding them looks at every heap, so only one run in this many does it.
+const RUNS_PER_SWEEP: i64 = 128;
+/// Each batch costs a transaction. A cancel or a crash loses at most this much work's record.
+const BATCH_TIME: Duration = Duration::from_secs(1);
+
+/// What one call has to record. Use it inside `Transactions::enter`, and outside `each`.
+pub struct Journal {
+    transactions: Transactions,
+    run_id: Option<i64>,
+    rows: Vec<(Oid, Value)>,
+    states: Vec<(Oid, Value)>,
+    written_at: Instant,
+    has_warned: bool,
+}
+
+impl Journal {
+    pub fn new(transactions: Transactions) -> Self {
+        let (rows, states, written_at) = (Vec::new(), Vec::new(), Instant::now());
+        Self { transactions, run_id: None, rows, states, written_at, has_warned: false }
+    }
+
+    pub fn keep(&mut self, heap: Oid, state: State) {
+        self.states.extend(state.changes().map(|state| (heap, state)));
+    }
+
+    pub fn add(&mut self, target: Target, report: &Report) {
+        self.add_as(target, report, |_| {});
+    }
+
+    /// `amend` may set columns that a report has no words for.
+    pub fn add_as(&mut self, target: Target, report: &Report, amend: impl FnOnce(&mut Value)) {
+        let name = |oid: u32| Class::find(oid.into()).map(|class| class.name);
+        let mut row = serde_json::to_value(report).expect("a report is plain data");
+        in_scratch_memory(|| {
+            row["relation"] = json!(name(report.relation));
+            row["parent"] = json!(target.parent.map(Oid::to_u32).and_then(name));
+            row["indexes_vacuumed"] =
+                report.indexes_vacuumed.iter().filter_map(|&index| name(index)).collect();
+        });
+        row["right_on"] = json!(target.right_on.to_u32());
+        row["started_at"] = json!(report.started_at.unwrap_or_else(store::clock));
+        amend(&mut row);
+        if !row["relation"].is_null() {
+            self.rows.push((target.oid, row));
+        }
+        // In the caller's transaction, the XID that a write takes would outlast the other heaps.
+        if self.transactions != Transactions::Callers && self.written_at.elapsed() >= BATCH_TIME {
+            self.write();
+        }
+    }
+
+    pub fn write(&mut self) {
+        let (rows, states) = (std::mem::take(&mut self.rows), std::mem::take(&mut self.states));
+        if rows.is_empty() && states.is_empty() {
+            return;
+        }
+        let append = |store: &Store| {
+            let run_id = self.run_id.unwrap_or_else(|| store.next_run_id());
+            let (history, saved) = (&store.history, &store.state);
+            rows.iter().for_each(|(heap, row)| history.append(*heap, run_id, row, ROWS_PER_HEAP));
+            for (heap, state) in &states {
+                saved.append(*heap, run_id, &state::row(state, store), 1);
+            }
+            if self.run_id.is_none() && run_id % RUNS_PER_SWEEP == 0 {
+                forget_dropped(history, DROPPED_HEAPS);
+                forget_dropped(saved, 0);
+            }
+            run_id
+        };
+        let written = self.transactions.each(|| {
+            if self.transactions != Transactions::Callers {
+                store::commit_lazily();
+            }
+            Store::write(append)
+        });
+        match written {
+            Ok(run_id) => self.run_id = run_id,
+            Err(_) if self.has_warned => {}
+            Err(error) => {
+                self.has_warned = true;
+                let message = format!("the vacuum is not recorded in history: {}", error.message);
+                Error { message, ..error }.warn();
+            }
+        }
+        self.written_at = Instant::now();
+    }
+}
+
+/// Spares the `keep` dropped heaps that were vacuumed last.
+fn forget_dropped(log: &Log, keep: usize) {
+    let mut heaps = log.all_newest(|entry| entry.run_id());
+    heaps.retain(|(heap, _)| Class::find(*heap).is_none());
+    heaps.sort_by_key(|(_, run_id)| std::cmp::Reverse(*run_id));
+    heaps.iter().skip(keep).for_each(|(heap, _)| log.remove_all(*heap));
+}

@@ -1,0 +1,4 @@
+//! What runs leave behind: rows of `history`, and the state that the next run goes by.
+
+pub mod journal;
+pub mod state;

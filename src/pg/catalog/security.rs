@@ -1,0 +1,69 @@
+//! Who may vacuum a table, and as whom its index expressions run.
+
+use super::Class;
+use crate::pg::runtime::error::{Code, Error};
+use crate::pg::runtime::transaction::Transactions;
+use crate::pg::{Oid, compat};
+use pgrx::pg_sys;
+use std::ffi::{CStr, CString};
+
+pub fn may_vacuum(class: &Class) -> bool {
+    compat::may_vacuum(class.oid, class.is_shared)
+}
+
+pub fn check_may_vacuum(class: &Class) -> Result<(), Error> {
+    may_vacuum(class).then_some(()).ok_or_else(|| {
+        let message = format!("permission denied to vacuum {}", class.name);
+        Error::new(Code::ERRCODE_INSUFFICIENT_PRIVILEGE, message, compat::HOW_TO_GET_THE_RIGHT)
+    })
+}
+
+/// Monitoring roles may look at any table's pages, as they may with `pg_visibility`.
+pub fn check_may_inspect(class: &Class) -> Result<(), Error> {
+    let monitors = Oid::from(pg_sys::ROLE_PG_STAT_SCAN_TABLES);
+    // SAFETY: a catalog lookup by value.
+    let allowed =
+        may_vacuum(class) || unsafe { pg_sys::has_privs_of_role(pg_sys::GetUserId(), monitors) };
+    allowed.then_some(()).ok_or_else(|| {
+        let message = format!("permission denied to inspect {}", class.name);
+        let hint = "Run it as a role that may vacuum the table, or GRANT pg_stat_scan_tables.";
+        Error::new(Code::ERRCODE_INSUFFICIENT_PRIVILEGE, message, hint)
+    })
+}
+
+const SAFE_PATH: &CStr = c"pg_catalog, pg_temp";
+
+/// Runs `body` as the relation's owner. Under an intercepted `VACUUM`, index expressions see the
+/// search path that this server's own would show them.
+pub fn as_owner_of<R>(relation: &Class, way: Transactions, body: impl FnOnce() -> R) -> R {
+    let path = match way == Transactions::Statement && !compat::RESTRICTS_SEARCH_PATH {
+        // SAFETY: the setting's value is a C string.
+        true => unsafe { CStr::from_ptr(pg_sys::namespace_search_path) },
+        false => SAFE_PATH,
+    };
+    as_role_with_path(relation.owner, &CString::from(path), || {
+        crate::pg::runtime::settings::save_overwritten();
+        body()
+    })
+}
+
+/// Runs `body` as `role`, with a search path that only the catalog is on.
+pub(in crate::pg) fn as_role<R>(role: Oid, body: impl FnOnce() -> R) -> R {
+    as_role_with_path(role, SAFE_PATH, body)
+}
+
+/// Undoes whatever `body` sets. After an error the abort does the undoing.
+fn as_role_with_path<R>(role: Oid, path: &CStr, body: impl FnOnce() -> R) -> R {
+    let (mut caller, mut context) = (pg_sys::InvalidOid, 0);
+    // SAFETY: changes this process's identity, and changes it back.
+    unsafe {
+        pg_sys::GetUserIdAndSecContext(&mut caller, &mut context);
+        pg_sys::SetUserIdAndSecContext(
+            role,
+            context | pg_sys::SECURITY_RESTRICTED_OPERATION as i32,
+        );
+        let result = crate::pg::runtime::settings::with(c"search_path", path, body);
+        pg_sys::SetUserIdAndSecContext(caller, context);
+        result
+    }
+}

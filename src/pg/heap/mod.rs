@@ -1,0 +1,208 @@
+//! A relation whose pages are heap pages, and what a vacuum does to it as a whole.
+
+pub mod free_space;
+pub mod map_peek;
+pub mod prune;
+pub mod reapable;
+pub mod visibility_map;
+pub mod xact_log;
+
+use super::process::lock::Lock;
+use super::runtime::error::Error;
+use super::storage::buffer::{ReadOnly, ReadWrite, Source};
+use super::storage::relation::Relation;
+use super::{Oid, catalog, compat};
+use model::Block;
+use model::layout::heap_page::TUPLE_HEADER_SIZE;
+use model::layout::xid::Horizon;
+use model::policy::strategy::{self, IndexCleanup};
+use model::statistics::Size;
+use pgrx::pg_sys::{self, StdRdOptIndexCleanup::*};
+use std::ops::{Deref, Range};
+use std::time::Duration;
+
+pub struct Heap(Relation);
+
+impl Deref for Heap {
+    type Target = Relation;
+
+    fn deref(&self) -> &Relation {
+        &self.0
+    }
+}
+
+impl Heap {
+    pub fn new(relation: Relation) -> Result<Self, Error> {
+        relation.class.check_is_heap()?;
+        Ok(Self(relation))
+    }
+
+    pub(in crate::pg) fn options(&self) -> Option<pg_sys::StdRdOptions> {
+        // SAFETY: a heap's options, if it has any, are this struct.
+        unsafe {
+            self.read(|entry| entry.rd_options).cast::<pg_sys::StdRdOptions>().as_ref().copied()
+        }
+    }
+
+    /// TOAST tables take only some options, and the others are left at zero.
+    fn fillfactor(&self) -> u32 {
+        self.options()
+            .filter(|_| !self.class.is_toast)
+            .map_or(100, |options| options.fillfactor as u32)
+    }
+
+    #[allow(non_upper_case_globals)]
+    pub fn index_cleanup(&self) -> IndexCleanup {
+        match self.options().map(|options| options.vacuum_index_cleanup) {
+            Some(STDRD_OPTION_VACUUM_INDEX_CLEANUP_ON) => IndexCleanup::On,
+            Some(STDRD_OPTION_VACUUM_INDEX_CLEANUP_OFF) => IndexCleanup::Off,
+            _ => IndexCleanup::Auto,
+        }
+    }
+
+    pub fn may_truncate(&self, asked: Option<bool>) -> bool {
+        compat::may_truncate(asked, self.options())
+    }
+
+    pub fn recorded_size(&self) -> Size {
+        let form = self.form();
+        Size { pages: form.relpages as Block, rows: f64::from(form.reltuples) }
+    }
+
+    /// `relfrozenxid` and `relminmxid`.
+    pub fn frozen_horizon(&self) -> Horizon {
+        catalog::frozen_horizon(&self.form())
+    }
+
+    /// `relallvisible`.
+    pub fn recorded_visible(&self) -> Block {
+        self.form().relallvisible as Block
+    }
+
+    /// The new `reltuples`, taking the pages that were not read to be as dense as before.
+    pub fn estimate_rows(&self, pages: Block, scanned: Block, live: u64) -> f64 {
+        // SAFETY: arithmetic on the open relation's statistics.
+        unsafe { pg_sys::vac_estimate_reltuples(self.raw(), pages, scanned, live as f64) }
+    }
+
+    /// From the tuples that were seen on its pages or, with none, from its columns.
+    pub fn lp_dead_capacity(&self, tuple_bytes: u64, tuples: u64) -> u32 {
+        let row_bytes = tuple_bytes.checked_div(tuples).unwrap_or_else(|| {
+            // SAFETY: the relation is open. Null asks for no cache of the widths.
+            let data = unsafe { pg_sys::get_rel_data_width(self.raw(), std::ptr::null_mut()) };
+            data as u64 + TUPLE_HEADER_SIZE as u64
+        });
+        strategy::lp_dead_capacity(row_bytes as u32, self.fillfactor())
+    }
+
+    /// Rows deleted since the statistics were reset.
+    pub fn deletes(&self) -> u64 {
+        self.counters().tuples_deleted as u64
+    }
+
+    pub fn recorded_free_space(&self, block: Block) -> usize {
+        // SAFETY: the relation is open.
+        unsafe { pg_sys::GetRecordedFreeSpace(self.raw(), block) }
+    }
+}
+
+// SAFETY: its pages can only be read.
+unsafe impl Source for Heap {
+    type Access = ReadOnly;
+
+    fn relation(&self) -> &Relation {
+        self
+    }
+}
+
+/// A heap that is locked for a vacuum. Nothing can be written through any other.
+pub struct VacuumHeap {
+    heap: Heap,
+    /// Those that inserts maintain, and that may so point to a stub. The lock keeps the list still.
+    indexes: Vec<Oid>,
+}
+
+impl Deref for VacuumHeap {
+    type Target = Heap;
+
+    fn deref(&self) -> &Heap {
+        &self.heap
+    }
+}
+
+// SAFETY: `new` has checked the lock.
+unsafe impl Source for VacuumHeap {
+    type Access = ReadWrite;
+
+    fn relation(&self) -> &Relation {
+        self
+    }
+}
+
+impl VacuumHeap {
+    pub fn new(relation: Relation) -> Result<Self, Error> {
+        assert_eq!(relation.lock(), Lock::Vacuum, "a vacuum needs its lock");
+        let heap = Heap::new(relation)?;
+        // SAFETY: the relation is open.
+        let mut indexes = unsafe { catalog::index_oids(heap.raw()) };
+        indexes.retain(|&index| catalog::is_ready(index));
+        Ok(Self { heap, indexes })
+    }
+
+    pub(super) fn has_index(&self, index: Oid) -> bool {
+        self.indexes.contains(&index)
+    }
+
+    /// Hold no lock on a heap page: this locks a page of the free space map.
+    pub fn record_free_space(&self, block: Block, bytes: usize) {
+        // SAFETY: the relation is open.
+        unsafe { pg_sys::RecordPageWithFreeSpace(self.raw(), block, bytes) }
+    }
+
+    /// Brings the upper levels of the free space map up to date, so that inserts find the space.
+    pub fn publish_free_space(&self, blocks: Range<Block>) {
+        // SAFETY: the relation is open.
+        unsafe { pg_sys::FreeSpaceMapVacuumRange(self.raw(), blocks.start, blocks.end) }
+    }
+
+    /// Tells the statistics system, and with it autovacuum, that the table was vacuumed.
+    pub fn report_vacuum(&self, live: u64, dead: u64, elapsed: Duration) {
+        compat::report_vacuum(self.oid(), self.class.is_shared, live as i64, dead as i64, elapsed);
+    }
+
+    /// Takes the lock for truncation if it is free. Workers do not conflict with it, so they
+    /// must be gone.
+    pub fn try_exclusive(&self) -> Option<Exclusive<'_>> {
+        // SAFETY: the relation is open.
+        unsafe {
+            assert!(!pg_sys::IsInParallelMode());
+            pg_sys::ConditionalLockRelation(self.raw(), EXCLUSIVE).then(|| Exclusive(self))
+        }
+    }
+}
+
+const EXCLUSIVE: pg_sys::LOCKMODE = pg_sys::AccessExclusiveLock as _;
+
+pub struct Exclusive<'h>(&'h VacuumHeap);
+
+impl Exclusive<'_> {
+    pub fn has_waiters(&self) -> bool {
+        // SAFETY: we hold this lock.
+        unsafe { pg_sys::LockHasWaitersRelation(self.0.raw(), EXCLUSIVE) }
+    }
+
+    /// Hold no pin on the heap or its maps: dropping a pinned buffer is a PANIC.
+    pub fn truncate(self, pages: Block) {
+        // SAFETY: the exclusive lock keeps every other backend out.
+        unsafe { pg_sys::RelationTruncate(self.0.raw(), pages) }
+    }
+}
+
+impl Drop for Exclusive<'_> {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            // SAFETY: taken by `try_exclusive`.
+            unsafe { pg_sys::UnlockRelation(self.0.raw(), EXCLUSIVE) }
+        }
+    }
+}

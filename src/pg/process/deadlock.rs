@@ -1,0 +1,115 @@
+//! Makes sure that we, and not the application, are the victim of a deadlock that we are part of.
+//!
+//! The server looks for a cycle once in each wait, after `deadlock_timeout`, and cancels whoever
+//! finds one. If we wait for the lock of a `CREATE INDEX CONCURRENTLY` and it later waits for our
+//! snapshot, our look is over and its own finds the cycle. So a timer has `ProcSleep` look again
+//! whenever the waits have changed, long before the other process does.
+
+use super::proc_array;
+use super::throttle::{Awaiting, nap};
+use crate::pg::compat;
+use crate::pg::runtime::ffi;
+use once_cell::sync::Lazy;
+use pgrx::pg_sys::{self, TimestampTz};
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use std::time::Duration;
+
+/// How often the timer looks at the waits.
+#[derive(Clone, Copy)]
+pub enum Pace {
+    /// Around code that does little but wait.
+    Brisk = 10,
+    /// Around throttled work, whose sleeps each tick cuts short.
+    Gentle = 200,
+}
+
+const FIRST_TICK_US: TimestampTz = 2_000;
+/// Another process's look that is due within this time could come before our first.
+const TOO_SOON: Duration = Duration::from_millis(30);
+
+static TIMER: Lazy<ffi::TimeoutId::Type> = Lazy::new(|| {
+    // SAFETY: the handler is safe to run in a signal.
+    unsafe { ffi::guarded(|| ffi::RegisterTimeout(ffi::TimeoutId::USER_TIMEOUT, Some(on_timer))) }
+});
+/// A digest of the waits as they were at the last look.
+static LOOKED_AT: AtomicI64 = AtomicI64::new(0);
+
+/// Runs `body`. A wait of its that is part of a deadlock ends in the server's error 40P01.
+pub fn as_victim<R>(pace: Pace, body: impl FnOnce() -> R) -> R {
+    struct Disarm {
+        timer: ffi::TimeoutId::Type,
+        log_lock_waits: bool,
+    }
+    impl Drop for Disarm {
+        fn drop(&mut self) {
+            // SAFETY: the timer is registered, so this cannot fail. The variable is this process's.
+            unsafe {
+                ffi::disable_timeout(self.timer, false);
+                pg_sys::log_lock_waits = self.log_lock_waits;
+            }
+        }
+    }
+    let timer = *TIMER;
+    // SAFETY: reads a setting.
+    let _disarm = Disarm { timer, log_lock_waits: unsafe { pg_sys::log_lock_waits } };
+    // SAFETY: the timer is registered.
+    unsafe {
+        let first = pg_sys::GetCurrentTimestamp() + FIRST_TICK_US;
+        ffi::guarded(|| ffi::enable_timeout_every(timer, first, pace as i32));
+    }
+    body()
+}
+
+/// Call it before queueing for a lock: a process that waits for us may be about to look.
+pub(in crate::pg) fn let_others_look_first() {
+    let is_imminent = |wait: &Wait| wait.overdue_us().unsigned_abs() < TOO_SOON.as_micros() as u64;
+    // SAFETY: this is not a signal handler.
+    if waits().any(|wait| is_imminent(&wait) && unsafe { compat::holds_lock(&wait.lock) }) {
+        nap(TOO_SOON * 2, Awaiting::Neighbour);
+    }
+}
+
+struct Wait {
+    is_ours: bool,
+    lock: pg_sys::LOCKTAG,
+    since: TimestampTz,
+}
+
+impl Wait {
+    /// How long ago the server looked for a deadlock. Negative if that is still to come.
+    fn overdue_us(&self) -> i64 {
+        // SAFETY: reads the clock and a setting.
+        unsafe {
+            ffi::GetCurrentTimestamp() - self.since - i64::from(pg_sys::DeadlockTimeout) * 1000
+        }
+    }
+}
+
+/// Takes no lock, as a signal handler may not. A torn reading is put right at the next tick.
+fn waits() -> impl Iterator<Item = Wait> {
+    // SAFETY: the array of processes stays mapped, and each field is one aligned word.
+    proc_array::entries().filter_map(|process| unsafe {
+        let lock = proc_array::awaited_lock(process)?;
+        let since = (&raw const (*process).waitStart.value).read_volatile().cast_signed();
+        (since != 0).then_some(Wait { is_ours: process == pg_sys::MyProc, lock, since })
+    })
+}
+
+unsafe extern "C-unwind" fn on_timer() {
+    let Some(ours) = waits().find(|wait| wait.is_ours) else { return };
+    // A look cancels an autovacuum that is in our way, so take one only if a cycle is possible.
+    // SAFETY: we are asleep in `ProcSleep`, which leaves the table of locks alone.
+    let is_for_us = |wait: Wait| !wait.is_ours && unsafe { compat::holds_lock(&wait.lock) };
+    let digest = waits().fold(0i64, |digest, wait| digest.rotate_left(7) ^ wait.since);
+    let looks = waits().any(is_for_us) && LOOKED_AT.swap(digest, Relaxed) != digest;
+    // SAFETY: a variable of this process, and the handler of the server's own timer.
+    unsafe {
+        // Once it has looked, `ProcSleep` logs that it is still waiting at every wake-up.
+        if looks || ours.overdue_us() > FIRST_TICK_US {
+            (&raw mut pg_sys::log_lock_waits).write_volatile(false);
+        }
+        if looks {
+            ffi::CheckDeadLockAlert();
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! Locks on relations, and how long to wait for them.
+
+use super::deadlock::{self, Pace};
+use super::lock_tag;
+use crate::pg::Oid;
+use crate::pg::catalog::Class;
+use crate::pg::runtime::error::{self, Code, Error};
+use crate::pg::runtime::settings;
+use crate::pg::runtime::transaction::{self, Permit, Transactions};
+use pgrx::pg_sys;
+use std::time::Duration;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+pub enum Lock {
+    Inspect = pg_sys::AccessShareLock,
+    Index = pg_sys::RowExclusiveLock,
+    Vacuum = pg_sys::ShareUpdateExclusiveLock,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Wait {
+    No,
+    AtMost(Duration),
+    /// As long as the server's own `lock_timeout` allows.
+    #[default]
+    Yes,
+}
+
+impl Lock {
+    pub(in crate::pg) fn weakest_conflict(self) -> pg_sys::LOCKMODE {
+        (match self {
+            Lock::Inspect => pg_sys::AccessExclusiveLock,
+            Lock::Index => pg_sys::ShareLock,
+            Lock::Vacuum => pg_sys::ShareUpdateExclusiveLock,
+        }) as pg_sys::LOCKMODE
+    }
+
+    /// Takes the lock until the transaction ends. False if it is not to be had.
+    pub fn take(self, oid: Oid, wait: Wait) -> bool {
+        let mode = self as pg_sys::LOCKMODE;
+        // SAFETY: locks by value.
+        if unsafe { pg_sys::ConditionalLockRelationOid(oid, mode) } {
+            return true;
+        }
+        // A subtransaction's locks pass to the transaction, from which we could not release this
+        // one. So it is taken in the name of the resource owner that is current now.
+        // SAFETY: a variable of this process.
+        let owner = unsafe { pg_sys::CurrentResourceOwner };
+        let queue = || {
+            deadlock::let_others_look_first();
+            // SAFETY: locks by value. A subtransaction's end restores the owner.
+            deadlock::as_victim(Pace::Brisk, || unsafe {
+                pg_sys::CurrentResourceOwner = owner;
+                pg_sys::LockRelationOid(oid, mode);
+            });
+        };
+        let result = match wait {
+            Wait::No | Wait::AtMost(Duration::ZERO) => return false,
+            Wait::Yes => error::catch(queue),
+            Wait::AtMost(time) => transaction::attempt(|| settings::with_lock_timeout(time, queue)),
+        };
+        let Err(error) = result else { return true };
+        // The caller's snapshot is what the other process waits for, and only an error ends it.
+        let is_callers = Permit::current_run() == Some(Transactions::Callers);
+        match error.code {
+            Code::ERRCODE_T_R_DEADLOCK_DETECTED if is_callers => gave_way(error).raise(),
+            _ if error.is_about_a_lock() && wait != Wait::Yes => false,
+            _ => error.raise(),
+        }
+    }
+}
+
+fn gave_way(deadlock: Error) -> Error {
+    let error = Error::new(
+        Code::ERRCODE_LOCK_NOT_AVAILABLE,
+        "vacuum_ext.vacuum gave up a lock whose holder waits for this statement",
+        "Use CALL vacuum_ext.run, which can wait for CREATE INDEX CONCURRENTLY without holding it up.",
+    );
+    Error { detail: deadlock.detail, ..error }
+}
+
+impl Wait {
+    /// Runs server code that may wait for a row of a catalog, as for an uncommitted `GRANT`.
+    /// A wait that outlasts this one, or is part of a deadlock, is an error.
+    pub fn bound<R>(self, pace: Pace, body: impl FnOnce() -> R) -> R {
+        /// The server takes some locks for an instant, and those must not fail.
+        const LEAST: Duration = Duration::from_millis(100);
+        let body = || deadlock::as_victim(pace, body);
+        match self {
+            // As core's `SKIP_LOCKED`, not to wait is about relations alone.
+            Wait::Yes | Wait::No => body(),
+            Wait::AtMost(time) => settings::with_lock_timeout(time.max(LEAST), body),
+        }
+    }
+}
+
+/// Whether another transaction holds a lock for which a vacuum of the table would wait.
+pub fn would_block_vacuum(class: &Class) -> bool {
+    let mut count = 0;
+    // SAFETY: looks a lock up by value. The list that it allocates is not needed.
+    unsafe { pg_sys::GetLockConflicts(&lock_tag::relation(class), Lock::Vacuum as _, &mut count) };
+    count > 0
+}

@@ -1,0 +1,268 @@
+//! Watches, from a timer, for the deadline and for backends that wait for our locks.
+//!
+//! An index access method can be left only by an error. Inside `Watch::interruptible` the timer
+//! therefore cancels the statement, and `Watch::caused` tells that error from a user's cancel.
+//! Both set the same flag, so the signal of a user's cancel is noted on its way to the server.
+
+use super::lock::Lock;
+use super::{lock_tag, proc_array};
+use crate::pg::catalog::Class;
+use crate::pg::runtime::error::{Code, Error};
+use crate::pg::runtime::{ffi, inject, transaction};
+use crate::pg::{Oid, check_for_interrupts};
+use once_cell::sync::Lazy;
+use pgrx::pg_sys;
+use std::ffi::c_int;
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, Ordering::SeqCst};
+use std::time::Instant;
+
+/// Soon enough for a backend that waits, and seldom enough to leave the throttle's sleeps whole.
+const PERIOD_MS: i32 = 200;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stop {
+    Deadline,
+    /// Holds the process that waits.
+    Waiter(i32),
+}
+
+impl std::fmt::Display for Stop {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self {
+            Stop::Deadline => write!(out, "the time budget ran out"),
+            Stop::Waiter(pid) => write!(out, "process {pid} waited for a lock"),
+        }
+    }
+}
+
+/// What the timer's handler shares with the code that it interrupts.
+struct State {
+    deadline: Option<Instant>,
+    /// Each relation with the weakest lock that conflicts with ours.
+    locks: Vec<(u32, pg_sys::LOCKMODE)>,
+    database: u32,
+    yields: AtomicBool,
+    waiter: AtomicI32,
+    interruptible: AtomicBool,
+    /// By the timer.
+    cancelled: AtomicBool,
+    /// By a user or by one of the server's timeouts, which all send `SIGINT`.
+    signalled: AtomicBool,
+    /// The server's own handling of that signal.
+    on_signal: libc::sigaction,
+}
+
+static IS_TAKEN: AtomicBool = AtomicBool::new(false);
+static WATCHED: AtomicPtr<State> = AtomicPtr::new(std::ptr::null_mut());
+static TIMER: Lazy<ffi::TimeoutId::Type> = Lazy::new(|| {
+    // SAFETY: the handler is safe to run in a signal.
+    unsafe { ffi::guarded(|| ffi::RegisterTimeout(ffi::TimeoutId::USER_TIMEOUT, Some(on_timer))) }
+});
+
+impl State {
+    fn stop(&self) -> Option<Stop> {
+        let waiter = self.waiter.load(SeqCst);
+        if waiter != 0 && self.yields.load(SeqCst) {
+            return Some(Stop::Waiter(waiter));
+        }
+        let is_late = |deadline| Instant::now() >= deadline || inject::is_late();
+        self.deadline.is_some_and(is_late).then_some(Stop::Deadline)
+    }
+
+    /// Takes no lock, as a signal handler may not. A torn reading costs one needless or one
+    /// late stop, and nothing else.
+    fn find_waiter(&self) -> Option<i32> {
+        // SAFETY: the array of processes stays mapped, and each field is one aligned word.
+        proc_array::entries().find_map(|process| unsafe {
+            let tag = proc_array::awaited_lock(process)?;
+            let mode = (&raw const (*process).waitLockMode).read_volatile();
+            let flags = (&raw const (*process).statusFlags).read_volatile();
+            let is_ours = u32::from(tag.locktag_type) == pg_sys::LockTagType::LOCKTAG_RELATION
+                && tag.locktag_field1 == self.database
+                && self
+                    .locks
+                    .iter()
+                    .any(|&(oid, least)| oid == tag.locktag_field2 && mode >= least);
+            let is_autovacuum = u32::from(flags) & pg_sys::PROC_IS_AUTOVACUUM != 0;
+            (is_ours && !is_autovacuum).then(|| (&raw const (*process).pid).read_volatile())
+        })
+    }
+}
+
+/// Cuts short the throttle's sleep in each of our workers. Such a sleep can last seconds.
+pub fn wake_workers() {
+    // SAFETY: a process's entry can always be read. The signal carries no message, and a server
+    // process that gets it by mistake only sets its latch.
+    unsafe {
+        for process in proc_array::entries().filter(|&process| process != pg_sys::MyProc) {
+            let pid = (&raw const (*process).pid).read_volatile();
+            if pid > 0 && (&raw const (*process).lockGroupLeader).read_volatile() == pg_sys::MyProc
+            {
+                libc::kill(pid, libc::SIGUSR1);
+            }
+        }
+    }
+}
+
+/// Returns the handling of `SIGINT` that was in force, and puts `new` in its place.
+fn swap_signal_action(new: Option<&libc::sigaction>) -> libc::sigaction {
+    // SAFETY: zeros are a valid action, and the call fails only for a bad signal number.
+    unsafe {
+        let mut old = std::mem::zeroed();
+        libc::sigaction(libc::SIGINT, new.map_or(std::ptr::null(), std::ptr::from_ref), &mut old);
+        old
+    }
+}
+
+unsafe extern "C" fn on_signal(signal: c_int) {
+    // SAFETY: this handler is in force only while there is a state. The server's handlers take
+    // just the number, and `start` has checked that there is one.
+    unsafe {
+        let state = &*WATCHED.load(SeqCst);
+        state.signalled.store(true, SeqCst);
+        std::mem::transmute::<usize, extern "C" fn(c_int)>(state.on_signal.sa_sigaction)(signal);
+    }
+}
+
+unsafe extern "C-unwind" fn on_timer() {
+    // SAFETY: the pointer is cleared before its state is freed, by the code that we interrupt.
+    let Some(state) = (unsafe { WATCHED.load(SeqCst).as_ref() }) else { return };
+    if let Some(pid) = state.yields.load(SeqCst).then(|| state.find_waiter()).flatten() {
+        state.waiter.store(pid, SeqCst);
+    }
+    // SAFETY: these flags are made to be set by signal handlers. The server sets our latch.
+    unsafe {
+        let cancel = &raw mut pg_sys::QueryCancelPending;
+        if state.interruptible.load(SeqCst) && state.stop().is_some() && cancel.read_volatile() == 0
+        {
+            state.interruptible.store(false, SeqCst);
+            state.cancelled.store(true, SeqCst);
+            cancel.write_volatile(1);
+            (&raw mut pg_sys::InterruptPending).write_volatile(1);
+        }
+    }
+}
+
+pub struct Watch {
+    state: std::rc::Rc<State>,
+}
+
+impl Watch {
+    /// With `yields`, a backend that waits for `heap`, or for one of the other relations that we
+    /// hold locks on, stops the run.
+    pub fn start(
+        deadline: Option<Instant>,
+        yields: bool,
+        heap: &Class,
+        others: impl IntoIterator<Item = (Oid, Lock)>,
+    ) -> Self {
+        // The timer, the signal's handler and their state exist once in a process.
+        if IS_TAKEN.swap(true, SeqCst) {
+            Error::internal("a watch was started inside another").raise();
+        }
+        let held = others.into_iter().chain([(heap.oid, Lock::Vacuum)]);
+        let state = std::rc::Rc::new(State {
+            deadline,
+            locks: held.map(|(oid, lock)| (oid.to_u32(), lock.weakest_conflict())).collect(),
+            database: lock_tag::relation(heap).locktag_field1,
+            yields: AtomicBool::new(yields),
+            waiter: AtomicI32::new(0),
+            interruptible: AtomicBool::new(false),
+            cancelled: AtomicBool::new(false),
+            signalled: AtomicBool::new(false),
+            on_signal: swap_signal_action(None),
+        });
+        let watch = Self { state };
+        if watch.can_stop() {
+            watch.arm();
+        }
+        watch
+    }
+
+    fn arm(&self) {
+        let (timer, servers) = (*TIMER, self.state.on_signal);
+        WATCHED.store(std::rc::Rc::as_ptr(&self.state).cast_mut(), SeqCst);
+        if ![libc::SIG_DFL, libc::SIG_IGN].contains(&servers.sa_sigaction) {
+            let sa_sigaction = on_signal as *const () as usize;
+            swap_signal_action(Some(&libc::sigaction { sa_sigaction, ..servers }));
+        }
+        inject::start_clock(on_timer);
+        // One of the ticks comes just after the deadline.
+        let left = self.state.deadline.map(|at| at.saturating_duration_since(Instant::now()));
+        let first_ms =
+            left.map_or(PERIOD_MS, |left| (left.as_millis() % PERIOD_MS as u128) as i32 + 2);
+        // SAFETY: the timer is registered, and `drop` disables it.
+        unsafe {
+            let first = pg_sys::GetCurrentTimestamp() + i64::from(first_ms) * 1000;
+            ffi::guarded(|| ffi::enable_timeout_every(timer, first, PERIOD_MS));
+        }
+    }
+
+    pub fn can_stop(&self) -> bool {
+        self.state.deadline.is_some() || self.state.yields.load(SeqCst)
+    }
+
+    pub fn stop(&self) -> Option<Stop> {
+        self.state.stop()
+    }
+
+    /// Under the failsafe, nothing that waits is more urgent than this run.
+    pub fn never_yield(&self) {
+        self.state.yields.store(false, SeqCst);
+    }
+
+    /// Runs `body`, out of which a stop raises an error. Catch it by aborting a subtransaction.
+    pub fn interruptible<R>(&self, body: impl FnOnce() -> R) -> R {
+        struct Disarm<'a>(&'a AtomicBool);
+        impl Drop for Disarm<'_> {
+            fn drop(&mut self) {
+                self.0.store(false, SeqCst);
+            }
+        }
+        self.state.interruptible.store(true, SeqCst);
+        let armed = Disarm(&self.state.interruptible);
+        let result = body();
+        drop(armed);
+        check_for_interrupts();
+        result
+    }
+
+    /// Runs `body`, and undoes it if a stop comes first. Not for parallel mode.
+    pub fn attempt<R>(&self, body: impl FnOnce() -> R) -> Result<R, Stop> {
+        if !self.can_stop() {
+            return Ok(body());
+        }
+        transaction::attempt(|| self.interruptible(body)).map_err(|error| {
+            self.stop().filter(|_| self.caused(&error)).unwrap_or_else(|| error.raise())
+        })
+    }
+
+    pub fn caused(&self, error: &Error) -> bool {
+        error.code == Code::ERRCODE_QUERY_CANCELED
+            && self.state.cancelled.load(SeqCst)
+            && !self.state.signalled.load(SeqCst)
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        IS_TAKEN.store(false, SeqCst);
+        if WATCHED.load(SeqCst) != std::rc::Rc::as_ptr(&self.state).cast_mut() {
+            return;
+        }
+        // SAFETY: the timer is registered, so disabling cannot fail. The flag is this process's.
+        unsafe {
+            ffi::disable_timeout(*TIMER, false);
+            // If another error came first, our cancel must not hit whatever the caller does next.
+            let pending = &raw mut pg_sys::QueryCancelPending;
+            if self.state.cancelled.load(SeqCst) && pending.read_volatile() != 0 {
+                pending.write_volatile(0);
+                if self.state.signalled.load(SeqCst) {
+                    pending.write_volatile(1);
+                }
+            }
+        }
+        swap_signal_action(Some(&self.state.on_signal));
+        WATCHED.store(std::ptr::null_mut(), SeqCst);
+    }
+}

@@ -1,0 +1,141 @@
+//! Our own settings, and reading and changing the server's.
+
+use super::{ffi, inject, text};
+use model::policy::throttle::Rate;
+use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting, pg_sys};
+use std::ffi::{CStr, CString};
+use std::time::Duration;
+
+pub static INTERCEPT_VACUUM: GucSetting<bool> = GucSetting::<bool>::new(false);
+pub static BYPASS_HOOKS: GucSetting<bool> = GucSetting::<bool>::new(false);
+pub static SPLIT_BTREES: GucSetting<bool> = GucSetting::<bool>::new(true);
+
+pub fn define() {
+    GucRegistry::define_bool_guc(
+        c"vacuum_ext.intercept_vacuum",
+        c"Makes VACUUM statements use vacuum_ext.",
+        c"VACUUM FULL, autovacuum and tables that are not heaps stay with the server's own code.",
+        &INTERCEPT_VACUUM,
+        GucContext::Userset,
+        GucFlags::default(),
+    );
+    GucRegistry::define_bool_guc(
+        c"vacuum_ext.bypass_hooks",
+        c"Intercepts VACUUM even if that hides it from libraries that were loaded earlier.",
+        c"When off, such a statement is left to them and to the server.",
+        &BYPASS_HOOKS,
+        GucContext::Suset,
+        GucFlags::default(),
+    );
+    GucRegistry::define_bool_guc(
+        c"vacuum_ext.split_btrees",
+        c"Lets several processes vacuum one large B-tree.",
+        c"When off, each B-tree is vacuumed by one process, with the server's own code.",
+        &SPLIT_BTREES,
+        GucContext::Userset,
+        GucFlags::default(),
+    );
+    inject::define();
+    // SAFETY: takes a C string. From now on a misspelt setting is an error.
+    unsafe { pg_sys::MarkGUCPrefixReserved(c"vacuum_ext".as_ptr()) };
+}
+
+/// A numeric setting of the server whose variable is not bound.
+pub(in crate::pg) fn number(name: &CStr) -> f64 {
+    // SAFETY: the setting is built in, and its value is a C string.
+    let value = unsafe { CStr::from_ptr(pg_sys::GetConfigOption(name.as_ptr(), false, false)) };
+    value.to_string_lossy().parse().expect("the setting is a number")
+}
+
+pub(in crate::pg) fn server_version() -> u32 {
+    inject::pretended_version().unwrap_or(number(c"server_version_num") as u32)
+}
+
+pub(in crate::pg) fn has_assertions() -> bool {
+    // SAFETY: the setting is built in, and its value is a C string.
+    unsafe {
+        CStr::from_ptr(pg_sys::GetConfigOption(c"debug_assertions".as_ptr(), false, false)) == c"on"
+    }
+}
+
+/// Reads a size as the server's settings spell it. A bare number is kilobytes.
+pub fn parse_kilobytes(size: &str) -> Option<i32> {
+    let (size, mut kilobytes) = (text::to_server(size), 0);
+    let (unit, no_hint) = (pg_sys::GUC_UNIT_KB as i32, std::ptr::null_mut());
+    // SAFETY: reads a C string and writes a local.
+    unsafe { pg_sys::parse_int(size.as_ptr(), &mut kilobytes, unit, no_hint) }.then_some(kilobytes)
+}
+
+/// How long until `statement_timeout` ends this statement, if it is running.
+pub fn statement_time_left() -> Option<Duration> {
+    let timer = ffi::TimeoutId::STATEMENT_TIMEOUT;
+    // SAFETY: these read the timer's state, and cannot fail.
+    unsafe {
+        let left = ffi::get_timeout_finish_time(timer) - pg_sys::GetCurrentTimestamp();
+        ffi::get_timeout_active(timer).then(|| Duration::from_micros(left.max(0) as u64))
+    }
+}
+
+pub(in crate::pg) fn with_lock_timeout<R>(time: Duration, body: impl FnOnce() -> R) -> R {
+    // Zero would mean no timeout.
+    let milliseconds = time.as_millis().clamp(1, i32::MAX as u128);
+    with(c"lock_timeout", &text::to_server(&milliseconds.to_string()), body)
+}
+
+/// For server code that sets its throttle up by itself.
+pub(in crate::pg) fn with_rate<R>(rate: Rate, body: impl FnOnce() -> R) -> R {
+    let delay = text::to_server(&format!("{:.6}", rate.delay_ms));
+    let limit = text::to_server(&rate.limit.to_string());
+    with(c"vacuum_cost_delay", &delay, || with(c"vacuum_cost_limit", &limit, body))
+}
+
+/// A run writes the C variables of these settings directly. If an index expression then runs `SET`
+/// on one, guc.c stacks our value as the one to restore, and it would outlast the run. So the real
+/// values are stacked first, at an outer nest level, and `AtEOXact_GUC` restores them last.
+pub(in crate::pg) fn save_overwritten() {
+    for name in [c"maintenance_work_mem", c"vacuum_cost_delay", c"vacuum_cost_limit"] {
+        // SAFETY: the setting is built in, and its value is a C string.
+        let value = unsafe { CStr::from_ptr(pg_sys::GetConfigOption(name.as_ptr(), false, false)) };
+        set(name, &CString::from(value), pg_sys::GucAction::GUC_ACTION_SAVE);
+    }
+}
+
+/// How long a standby may take to report a newer horizon. Its own setting is not known here.
+pub fn feedback_interval() -> Duration {
+    const DEFAULT_SECONDS: i32 = 10;
+    // SAFETY: reads a setting.
+    Duration::from_secs(unsafe { pg_sys::wal_receiver_status_interval }.max(DEFAULT_SECONDS) as u64)
+}
+
+/// `None` if it is off.
+pub fn lock_timeout() -> Option<Duration> {
+    // SAFETY: reads a setting, which is not negative.
+    Some(Duration::from_millis(unsafe { pg_sys::LockTimeout } as u64)).filter(|t| !t.is_zero())
+}
+
+/// Runs `body` with one setting changed, and then undoes that too.
+pub(in crate::pg) fn with<R>(name: &CStr, value: &CStr, body: impl FnOnce() -> R) -> R {
+    undoing(|| {
+        set(name, value, pg_sys::GucAction::GUC_ACTION_SAVE);
+        body()
+    })
+}
+
+/// Runs `body`, and then undoes whatever it has set. After an error the abort does the undoing.
+pub(in crate::pg) fn undoing<R>(body: impl FnOnce() -> R) -> R {
+    // SAFETY: the nest level ends below.
+    let level = unsafe { pg_sys::NewGUCNestLevel() };
+    let result = body();
+    // SAFETY: begun above.
+    unsafe { pg_sys::AtEOXact_GUC(false, level) };
+    result
+}
+
+pub(in crate::pg) fn set(name: &CStr, value: &CStr, action: pg_sys::GucAction::Type) {
+    let (context, source) = (pg_sys::GucContext::PGC_USERSET, pg_sys::GucSource::PGC_S_SESSION);
+    // SAFETY: takes C strings.
+    unsafe {
+        let (name, value) = (name.as_ptr(), value.as_ptr());
+        pg_sys::set_config_option(name, value, context, source, action, true, 0, false);
+    }
+}

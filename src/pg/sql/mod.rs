@@ -1,0 +1,9 @@
+//! Statements, function calls and rows.
+
+pub mod analyze;
+pub mod call;
+pub mod hook;
+mod nested;
+pub mod statement;
+pub mod store;
+pub mod views;

@@ -1,0 +1,355 @@
+//! The extension's own rows, a short log for every relation.
+//!
+//! They are read and written as the server does its catalogs, without SQL. So no search path,
+//! trigger or isolation level has a say: under `SERIALIZABLE`, two runs that used SQL would make
+//! each other's commit fail. Nothing here waits for another transaction.
+
+use super::call::to_datum;
+use crate::pg::Oid;
+use crate::pg::catalog::extension::NAME;
+use crate::pg::catalog::{self, security};
+use crate::pg::process::lock::{Lock, Wait};
+use crate::pg::process::lock_tag;
+use crate::pg::runtime::error::{Code, Error};
+use crate::pg::runtime::memory::in_scratch_memory;
+use crate::pg::runtime::{settings, text, transaction};
+use crate::pg::storage::relation::Relation;
+use pgrx::pg_sys::{self, Datum, ScanDirection};
+use serde_json::Value;
+use std::ffi::CStr;
+use std::ops::ControlFlow;
+
+/// Where a log is: in a materialized view or, until 0.1.0's SQL is updated, in a table.
+type Names = [&'static CStr; 2];
+const HISTORY: Names = [c"history_rows", c"saved_history"];
+const STATE: Names = [c"state_rows", c"saved_state"];
+
+/// The logs, open for writing.
+pub struct Store {
+    pub history: Log,
+    pub state: Log,
+    run_id: Relation,
+}
+
+impl Store {
+    /// `Ok(None)` in a database without the extension. A cancel is raised, and any other error
+    /// is returned. Needs a snapshot that protects rows: not one of `each_vacuum`.
+    pub fn read_state<R>(body: impl FnOnce(&Log) -> R) -> Result<Option<R>, Error> {
+        let Some(extension) = Extension::find() else { return Ok(None) };
+        unless_cancelled(|| Ok(Some(body(&extension.log(STATE, Lock::Inspect)?))))
+    }
+
+    /// As `read_state`. Like `ANALYZE`, it writes in a read-only transaction too.
+    pub fn write<R>(body: impl FnOnce(&Store) -> R) -> Result<Option<R>, Error> {
+        let Some(extension) = Extension::find() else { return Ok(None) };
+        let run = || {
+            // The lock that an index takes is the one for changing rows.
+            let store = Store {
+                run_id: extension.open(&[c"run_id"], Lock::Index)?,
+                history: extension.log(HISTORY, Lock::Index)?,
+                state: extension.log(STATE, Lock::Index)?,
+            };
+            [&store.history, &store.state].iter().for_each(|log| log.table.keep_lock());
+            // SAFETY: a variable of this process. After an error the abort restores it.
+            let was_read_only = unsafe { (&raw mut pg_sys::XactReadOnly).replace(false) };
+            let result = security::as_role(store.run_id.form().relowner, || body(&store));
+            // SAFETY: as above.
+            unsafe { pg_sys::XactReadOnly = was_read_only };
+            Ok(Some(result))
+        };
+        // By then the transaction has its XID, so only a failing disk can make the write fail.
+        if transaction::may_write_in_subtransaction() { unless_cancelled(run) } else { run() }
+    }
+
+    /// Not by `nextval`, which would change what `lastval` tells the caller.
+    pub fn next_run_id(&self) -> i64 {
+        let (sequence, tag) =
+            (Datum::from(self.run_id.oid()), lock_tag::claim_on(&self.run_id.class));
+        let mode = pg_sys::ExclusiveLock as pg_sys::LOCKMODE;
+        // SAFETY: each function gets the types that it takes. Nothing waits under the lock.
+        unsafe {
+            pg_sys::LockAcquire(&tag, mode, false, false);
+            let last =
+                pgrx::direct_function_call(pg_sys::pg_sequence_last_value, &[Some(sequence)]);
+            let next: i64 = last.unwrap_or(0) + 1;
+            pgrx::direct_function_call::<i64>(
+                pg_sys::setval_oid,
+                &[Some(sequence), Some(next.into())],
+            );
+            pg_sys::LockRelease(&tag, mode, false);
+            next
+        }
+    }
+
+    /// The `xmin` that the rows get which are appended now.
+    pub fn xid(&self) -> u32 {
+        // SAFETY: assigns the (sub)transaction its XID, as the first append would.
+        unsafe { pg_sys::GetCurrentTransactionId() }.into()
+    }
+}
+
+fn unless_cancelled<R>(body: impl FnOnce() -> Result<R, Error>) -> Result<R, Error> {
+    match transaction::attempt(body) {
+        Err(error) if error.code == Code::ERRCODE_QUERY_CANCELED => error.raise(),
+        result => result?,
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Extension {
+    oid: Oid,
+    schema: Oid,
+}
+
+impl Extension {
+    /// `None` also in parallel mode, which allows no subtransaction.
+    fn find() -> Option<Self> {
+        let found = |oid: Oid| Some(oid).filter(|&oid| oid != pg_sys::InvalidOid);
+        // SAFETY: catalog lookups by a C string. The schema's is the cheaper, so it comes first.
+        unsafe {
+            let schema = found(pg_sys::get_namespace_oid(NAME.as_ptr(), true))?;
+            let oid = found(pg_sys::get_extension_oid(NAME.as_ptr(), true))?;
+            (!pg_sys::IsInParallelMode()).then_some(Self { oid, schema })
+        }
+    }
+
+    /// The first of `names` that is the extension's: anybody may create a schema of this name.
+    fn open(self, names: &[&CStr], lock: Lock) -> Result<Relation, Error> {
+        // SAFETY: catalog lookups by a C string and by value.
+        let member = |name: &&CStr| unsafe {
+            let oid = pg_sys::get_relname_relid(name.as_ptr(), self.schema);
+            let extension = pg_sys::getExtensionOfObject(pg_sys::RelationRelationId, oid);
+            (extension == self.oid).then_some(oid)
+        };
+        let relation = names.iter().find_map(member).map(|oid| Relation::open(oid, lock, Wait::No));
+        relation.and_then(Result::ok).ok_or_else(|| unusable(names[0]))
+    }
+
+    fn log(self, names: Names, lock: Lock) -> Result<Log, Error> {
+        let table = self.open(&names, lock)?;
+        // SAFETY: the table is open, and the list is our own copy.
+        let (columns, key) = unsafe {
+            let shape = pgrx::PgTupleDesc::from_pg_unchecked((*table.raw()).rd_att);
+            let columns: Vec<_> = shape.iter().map(|c| (c.name().to_owned(), c.atttypid)).collect();
+            // The server's way to insert without SQL cannot maintain just any index.
+            let indexes = catalog::index_oids(table.raw());
+            (columns, indexes.first().copied().filter(|_| indexes.len() == 1))
+        };
+        // SAFETY: an open index has its `pg_index` row, which lists as many columns as it says.
+        let is_our_key = |key: &Relation| unsafe {
+            let row = &*key.read(|entry| entry.rd_index);
+            row.indisunique && row.indkey.values.as_slice(row.indnatts as usize) == [1, 2, 3]
+        };
+        let key = key.and_then(|key| Relation::open(key, lock, Wait::No).ok()).filter(is_our_key);
+        let types = [pg_sys::OIDOID, pg_sys::INT8OID, pg_sys::INT8OID];
+        let key = key.filter(|_| columns.iter().map(|column| column.1).take(3).eq(types));
+        Ok(Log { key: key.ok_or_else(|| unusable(names[0]))?, table, columns })
+    }
+}
+
+fn unusable(name: &CStr) -> Error {
+    Error::new(
+        Code::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+        format!("vacuum_ext.{} is locked, or has been altered or dropped", name.to_string_lossy()),
+        "Look in pg_locks for who holds it. Else undo the change, or drop and create the extension.",
+    )
+}
+
+/// A relation whose first columns and unique key are `relid`, `number` and `run_id`.
+pub struct Log {
+    key: Relation,
+    table: Relation,
+    columns: Vec<(String, Oid)>,
+}
+
+pub struct Entry<'a> {
+    log: &'a Log,
+    datums: Vec<Datum>,
+    nulls: Vec<bool>,
+    place: pg_sys::ItemPointerData,
+    xmin: u32,
+}
+
+impl Entry<'_> {
+    pub fn relation(&self) -> Oid {
+        Oid::from(self.datums[0].value() as u32)
+    }
+
+    fn number(&self) -> i64 {
+        self.datums[1].value() as i64
+    }
+
+    pub fn run_id(&self) -> i64 {
+        self.datums[2].value() as i64
+    }
+
+    /// Whether the row may have come from elsewhere than the transaction `xid` of this cluster.
+    /// Logical replication writes to a table, and nothing but we can write to a materialized view.
+    pub fn may_be_copy(&self, xid: Option<u64>) -> bool {
+        let is_table = self.log.table.form().relkind as u8 == pg_sys::RELKIND_RELATION;
+        is_table && xid != Some(self.xmin.into())
+    }
+
+    /// The value of a `jsonb` column. Null if it has none that we can read.
+    pub fn json(&self, name: &str) -> Value {
+        let found = self.log.columns.iter().position(|c| c.0 == name && c.1 == pg_sys::JSONBOID);
+        let Some(at) = found.filter(|&at| !self.nulls[at]) else { return Value::Null };
+        let output = Oid::from(pg_sys::F_JSONB_OUT);
+        let json = in_scratch_memory(|| {
+            // SAFETY: the datum is jsonb, in a buffer that the scan has pinned.
+            unsafe { text::from_server(pg_sys::OidOutputFunctionCall(output, self.datums[at])) }
+        });
+        serde_json::from_str(&json).unwrap_or_default()
+    }
+}
+
+fn condition(column: i16, strategy: u32, function: u32, value: Datum) -> pg_sys::ScanKeyData {
+    let mut key = pg_sys::ScanKeyData::default();
+    // SAFETY: fills in a local.
+    unsafe { pg_sys::ScanKeyInit(&mut key, column, strategy as u16, function.into(), value) };
+    key
+}
+
+fn about(relation: Oid) -> pg_sys::ScanKeyData {
+    condition(1, pg_sys::BTEqualStrategyNumber, pg_sys::F_OIDEQ, relation.into())
+}
+
+impl Log {
+    /// Sees all that is committed by now, and takes no predicate lock.
+    fn scan<R>(
+        &self,
+        conditions: &mut [pg_sys::ScanKeyData],
+        direction: ScanDirection::Type,
+        mut visit: impl FnMut(&Entry) -> ControlFlow<R>,
+    ) -> Option<R> {
+        let (table, width) = (self.table.raw(), self.columns.len());
+        let (datums, nulls) = (vec![Datum::from(0); width], vec![true; width]);
+        let mut entry = Entry { log: self, datums, nulls, place: Default::default(), xmin: 0 };
+        // SAFETY: both relations are open, the arrays have a place for each column, and a row is
+        // used only until the next is fetched. After an error the abort ends the scan.
+        unsafe {
+            let (snapshot, count) = (&raw mut pg_sys::SnapshotSelfData, conditions.len() as i32);
+            let (key, conditions) = (self.key.raw(), conditions.as_mut_ptr());
+            let scan = pg_sys::systable_beginscan_ordered(table, key, snapshot, count, conditions);
+            let mut result = None;
+            while result.is_none()
+                && let Some(row) = pg_sys::systable_getnext_ordered(scan, direction).as_mut()
+            {
+                let (datums, nulls) = (entry.datums.as_mut_ptr(), entry.nulls.as_mut_ptr());
+                pg_sys::heap_deform_tuple(row, (*table).rd_att, datums, nulls);
+                entry.place = row.t_self;
+                entry.xmin = (*row.t_data).t_choice.t_heap.t_xmin.into();
+                result = visit(&entry).break_value();
+            }
+            pg_sys::systable_endscan_ordered(scan);
+            result
+        }
+    }
+
+    pub fn newest<R>(&self, relation: Oid, read: impl Fn(&Entry) -> R) -> Option<R> {
+        let backward = ScanDirection::BackwardScanDirection;
+        self.scan(&mut [about(relation)], backward, |entry| ControlFlow::Break(read(entry)))
+    }
+
+    /// The newest entry of each relation, at one descent of the index for each.
+    pub fn all_newest<R>(&self, read: impl Fn(&Entry) -> R) -> Vec<(Oid, R)> {
+        let mut found: Vec<(Oid, R)> = Vec::new();
+        loop {
+            crate::pg::check_for_interrupts();
+            let below = found.last().map(|(last, _)| {
+                condition(1, pg_sys::BTLessStrategyNumber, pg_sys::F_OIDLT, (*last).into())
+            });
+            let mut conditions = Vec::from_iter(below);
+            let take = |entry: &Entry| ControlFlow::Break((entry.relation(), read(entry)));
+            match self.scan(&mut conditions, ScanDirection::BackwardScanDirection, take) {
+                Some(next) => found.push(next),
+                None => return found,
+            }
+        }
+    }
+
+    /// Adds `row`, whose fields are matched to columns by name, and keeps the newest `keep`.
+    pub fn append(&self, relation: Oid, run_id: i64, row: &Value, keep: i64) {
+        in_scratch_memory(|| {
+            let number = self.newest(relation, |entry| entry.number()).unwrap_or(0) + 1;
+            if number > keep {
+                self.remove_up_to(relation, number - keep);
+            }
+            let key = [relation.into(), number.into(), run_id.into()].map(|datum| (datum, false));
+            let rest = self.columns[key.len()..].iter().map(|(name, kind)| match &row[name] {
+                Value::Null => (Datum::from(0), true),
+                time if *kind == pg_sys::TIMESTAMPTZOID => (to_datum(time, pg_sys::INT8OID), false),
+                value => (to_datum(value, *kind), false),
+            });
+            let (mut datums, mut nulls): (Vec<_>, Vec<_>) = key.into_iter().chain(rest).unzip();
+            // SAFETY: a datum of the right type for each column. The only index is the primary
+            // key, and no other run has this `run_id`, so its check finds nobody to wait for.
+            unsafe {
+                let (table, datums) = (self.table.raw(), datums.as_mut_ptr());
+                let row = pg_sys::heap_form_tuple((*table).rd_att, datums, nulls.as_mut_ptr());
+                pg_sys::CatalogTupleInsert(table, row);
+                pg_sys::CommandCounterIncrement();
+            }
+        });
+    }
+
+    pub fn remove_all(&self, relation: Oid) {
+        self.remove_up_to(relation, i64::MAX);
+    }
+
+    /// Passes over a row that another run is removing.
+    fn remove_up_to(&self, relation: Oid, number: i64) {
+        let old = condition(2, pg_sys::BTLessEqualStrategyNumber, pg_sys::F_INT8LE, number.into());
+        self.scan(&mut [about(relation), old], ScanDirection::ForwardScanDirection, |entry| {
+            let (mut place, mut failure) = (entry.place, pg_sys::TM_FailureData::default());
+            // SAFETY: the scan's pin keeps the row in its place.
+            unsafe {
+                let (command, no_check) = (pg_sys::GetCurrentCommandId(true), std::ptr::null_mut());
+                let (table, wait) = (self.table.raw(), false);
+                pg_sys::heap_delete(
+                    table,
+                    &mut place,
+                    command,
+                    no_check,
+                    wait,
+                    &mut failure,
+                    false,
+                );
+            }
+            ControlFlow::<()>::Continue(())
+        });
+    }
+}
+
+/// Marks a heap as being looked after until the transaction ends. False if somebody else has.
+/// It is not a lock on the heap, so asking makes no run yield.
+pub fn try_claim(heap: &crate::pg::catalog::Class) -> bool {
+    let tag = lock_tag::claim_on(heap);
+    // SAFETY: locks by value.
+    let result = unsafe { pg_sys::LockAcquire(&tag, pg_sys::ExclusiveLock as _, false, true) };
+    result != pg_sys::LockAcquireResult::LOCKACQUIRE_NOT_AVAIL
+}
+
+/// Lets the current transaction commit without waiting for the disk or for a standby.
+pub fn commit_lazily() {
+    settings::set(c"synchronous_commit", c"off", pg_sys::GucAction::GUC_ACTION_LOCAL);
+}
+
+/// Now, as a `timestamptz` column takes it: in microseconds.
+pub fn clock() -> i64 {
+    // SAFETY: reads the clock.
+    unsafe { pg_sys::GetCurrentTimestamp() }
+}
+
+/// Differs after `pg_upgrade`, and after a restore from a dump.
+pub fn cluster_id() -> u64 {
+    // SAFETY: reads the control file's copy in shared memory.
+    unsafe { pg_sys::GetSystemIdentifier() }
+}
+
+/// An XID that is in use or past, with its epoch.
+pub fn widen(xid: model::layout::xid::Xid) -> u64 {
+    // SAFETY: reads the shared counter under its lock.
+    let next = unsafe { pg_sys::ReadNextFullTransactionId() }.value;
+    next.saturating_sub((next as u32).wrapping_sub(xid.0).into())
+}

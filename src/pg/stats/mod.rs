@@ -1,0 +1,6 @@
+//! The server's counters and statistics, read and written.
+
+pub mod aging;
+pub mod progress;
+pub mod relstats;
+pub mod staleness;

@@ -1,0 +1,6 @@
+//! What heaps and indexes have in common: open relations and their buffers.
+
+pub mod buffer;
+mod layout;
+pub mod reader;
+pub mod relation;
