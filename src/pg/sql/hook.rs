@@ -1,6 +1,6 @@
 //! The utility hook, through which `VACUUM` reaches the engine.
 //!
-//! An error that crosses Rust code loses its context, position and object names. So whatever the
+//! An error that crosses Rust code loses its position and its object names. So whatever the
 //! server is to execute, it executes from `hook`, a frame that catches nothing and owns nothing.
 
 use super::nested;
