@@ -96,3 +96,12 @@ fn an_old_table_keeps_its_empty_tail() {
     assert_eq!(db.vacuum("'t', strategy => 'complete'").int("pages_truncated"), 0);
     assert_only_frozen(&db, &other, 0);
 }
+
+#[test]
+fn the_failsafe_ignores_max_wal_rate() {
+    let (_cluster, db, other) = young_table("CHECKPOINT");
+    other.burn_xids(XIDS_TO_FAILSAFE);
+    let report = db.vacuum("'t', max_wal_rate => '64kB', time_budget => '10 s'");
+    assert_eq!((report.text("outcome"), report.int("delay_ms")), ("done", 0));
+    assert!(report.int("wal_bytes") > 1 << 20, "{report:?}");
+}

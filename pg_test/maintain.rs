@@ -1,6 +1,7 @@
 //! `maintain`: what it picks, in which order, and how it gets past trouble.
 
 mod cron;
+mod standbys;
 mod windows;
 
 use crate::support::{BLOATED, Cluster, Row, Session};

@@ -17,7 +17,9 @@ CREATE PROCEDURE vacuum_ext.maintain(
     cost_delay_ms double precision DEFAULT NULL,
     cost_limit integer DEFAULT NULL,
     cost_mode text DEFAULT 'shared',
-    hint_bits text DEFAULT 'when_dirty'
+    hint_bits text DEFAULT 'when_dirty',
+    max_wal_rate text DEFAULT NULL,
+    max_standby_lag text DEFAULT NULL
 ) LANGUAGE c
 AS 'MODULE_PATHNAME', 'vacuum_ext_maintain';
 COMMENT ON PROCEDURE vacuum_ext.maintain IS

@@ -1,5 +1,5 @@
--- The leader fills the last five slots of its entry, which the server leaves unused: an index, a
--- mark, the workers, the thousandths done, and the milliseconds left. See src/pg/stats/progress.rs.
+-- The leader fills the last eight slots of its entry, which the server leaves unused. They are
+-- named in src/pg/stats/progress.rs.
 CREATE VIEW vacuum_ext.progress AS
 SELECT
     run.pid,
@@ -21,9 +21,25 @@ SELECT
             THEN run.param16::pg_catalog.oid::pg_catalog.regclass::pg_catalog.text
             ELSE run.param16::pg_catalog.text
         END
-    END AS index
+    END AS index,
+    CASE WHEN is_ours AND run.param13 OPERATOR(pg_catalog.<>) 0 THEN run.param13 END AS run_id,
+    CASE WHEN is_ours AND run.param14 OPERATOR(pg_catalog.<>) 0
+        THEN pg_catalog.to_timestamp(
+            (run.param14::double precision OPERATOR(pg_catalog./) 1000000) OPERATOR(pg_catalog.+) 946684800)
+        WHEN NOT is_ours THEN activity.xact_start
+    END AS started_at,
+    CASE WHEN activity.wait_event_type OPERATOR(pg_catalog.=) 'Lock' THEN pg_catalog.concat(
+            'a lock behind process ', pg_catalog.array_to_string(pg_catalog.pg_blocking_pids(run.pid), ', '))
+        WHEN is_ours AND run.param15 OPERATOR(pg_catalog.>) 0
+            THEN pg_catalog.concat('standby ', run.param15, ' (max_standby_lag)')
+        WHEN is_ours AND run.param15 OPERATOR(pg_catalog.<) 0 THEN 'the throttle (max_wal_rate)'
+        WHEN activity.wait_event_type OPERATOR(pg_catalog.=) 'BufferPin' THEN 'a pin'
+        WHEN activity.wait_event OPERATOR(pg_catalog.=) 'VacuumDelay' THEN 'the throttle'
+        WHEN activity.wait_event OPERATOR(pg_catalog.=) 'VacuumTruncate' THEN 'the lock to truncate'
+    END AS waiting_for
 FROM pg_catalog.pg_stat_get_progress_info('VACUUM') AS run
 LEFT JOIN pg_catalog.pg_database AS db ON db.oid OPERATOR(pg_catalog.=) run.datid
+LEFT JOIN LATERAL pg_catalog.pg_stat_get_activity(run.pid) AS activity ON true
 CROSS JOIN LATERAL (SELECT run.param17 OPERATOR(pg_catalog.=) x'766163657874'::bigint) AS mark (is_ours)
 CROSS JOIN LATERAL (SELECT CASE
     WHEN run.param1 OPERATOR(pg_catalog.>=) 5 THEN 1000

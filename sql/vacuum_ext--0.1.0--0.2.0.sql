@@ -190,9 +190,25 @@ SELECT
             THEN run.param16::pg_catalog.oid::pg_catalog.regclass::pg_catalog.text
             ELSE run.param16::pg_catalog.text
         END
-    END AS index
+    END AS index,
+    CASE WHEN is_ours AND run.param13 OPERATOR(pg_catalog.<>) 0 THEN run.param13 END AS run_id,
+    CASE WHEN is_ours AND run.param14 OPERATOR(pg_catalog.<>) 0
+        THEN pg_catalog.to_timestamp(
+            (run.param14::double precision OPERATOR(pg_catalog./) 1000000) OPERATOR(pg_catalog.+) 946684800)
+        WHEN NOT is_ours THEN activity.xact_start
+    END AS started_at,
+    CASE WHEN activity.wait_event_type OPERATOR(pg_catalog.=) 'Lock' THEN pg_catalog.concat(
+            'a lock behind process ', pg_catalog.array_to_string(pg_catalog.pg_blocking_pids(run.pid), ', '))
+        WHEN is_ours AND run.param15 OPERATOR(pg_catalog.>) 0
+            THEN pg_catalog.concat('standby ', run.param15, ' (max_standby_lag)')
+        WHEN is_ours AND run.param15 OPERATOR(pg_catalog.<) 0 THEN 'the throttle (max_wal_rate)'
+        WHEN activity.wait_event_type OPERATOR(pg_catalog.=) 'BufferPin' THEN 'a pin'
+        WHEN activity.wait_event OPERATOR(pg_catalog.=) 'VacuumDelay' THEN 'the throttle'
+        WHEN activity.wait_event OPERATOR(pg_catalog.=) 'VacuumTruncate' THEN 'the lock to truncate'
+    END AS waiting_for
 FROM pg_catalog.pg_stat_get_progress_info('VACUUM') AS run
 LEFT JOIN pg_catalog.pg_database AS db ON db.oid OPERATOR(pg_catalog.=) run.datid
+LEFT JOIN LATERAL pg_catalog.pg_stat_get_activity(run.pid) AS activity ON true
 CROSS JOIN LATERAL (SELECT run.param17 OPERATOR(pg_catalog.=) x'766163657874'::bigint) AS mark (is_ours)
 CROSS JOIN LATERAL (SELECT CASE
     WHEN run.param1 OPERATOR(pg_catalog.>=) 5 THEN 1000
@@ -201,3 +217,204 @@ CROSS JOIN LATERAL (SELECT CASE
     WHEN run.param1 OPERATOR(pg_catalog.=) 1 AND run.param2 OPERATOR(pg_catalog.>) 0
         THEN (run.param3 OPERATOR(pg_catalog.*) 1000) OPERATOR(pg_catalog./) run.param2
 END) AS done (permille);
+
+-- Four routines gain arguments, which makes them new ones. Views follow the old functions.
+ALTER FUNCTION vacuum_ext.vacuum RENAME TO vacuum_0_1_0;
+ALTER FUNCTION vacuum_ext.explain RENAME TO explain_0_1_0;
+ALTER PROCEDURE vacuum_ext.run RENAME TO run_0_1_0;
+ALTER PROCEDURE vacuum_ext.maintain RENAME TO maintain_0_1_0;
+
+CREATE FUNCTION vacuum_ext.vacuum(
+    rel regclass,
+    workers integer DEFAULT NULL,
+    strategy text DEFAULT 'auto',
+    "freeze" boolean DEFAULT false,
+    disable_page_skipping boolean DEFAULT false,
+    skip_locked boolean DEFAULT false,
+    "verbose" boolean DEFAULT false,
+    and_analyze boolean DEFAULT false,
+    truncate boolean DEFAULT NULL,
+    process_toast boolean DEFAULT true,
+    maintenance_work_mem text DEFAULT NULL,
+    buffer_usage_limit text DEFAULT NULL,
+    first_block bigint DEFAULT 0,
+    last_block bigint DEFAULT NULL,
+    time_budget interval DEFAULT NULL,
+    yield_to_locks boolean DEFAULT false,
+    cost_delay_ms double precision DEFAULT NULL,
+    cost_limit integer DEFAULT NULL,
+    cost_mode text DEFAULT 'shared',
+    hint_bits text DEFAULT 'when_dirty',
+    max_wal_rate text DEFAULT NULL,
+    max_standby_lag text DEFAULT NULL
+) RETURNS SETOF vacuum_ext.report
+LANGUAGE c VOLATILE PARALLEL UNSAFE ROWS 2
+AS 'MODULE_PATHNAME', 'vacuum_ext_vacuum';
+COMMENT ON FUNCTION vacuum_ext.vacuum IS
+    'Vacuums a table in parallel, in the caller''s transaction, and returns a report for each heap.';
+
+CREATE FUNCTION vacuum_ext.explain(
+    rel regclass,
+    workers integer DEFAULT NULL,
+    strategy text DEFAULT 'auto',
+    "freeze" boolean DEFAULT false,
+    disable_page_skipping boolean DEFAULT false,
+    skip_locked boolean DEFAULT false,
+    "verbose" boolean DEFAULT false,
+    and_analyze boolean DEFAULT false,
+    truncate boolean DEFAULT NULL,
+    process_toast boolean DEFAULT true,
+    maintenance_work_mem text DEFAULT NULL,
+    buffer_usage_limit text DEFAULT NULL,
+    first_block bigint DEFAULT 0,
+    last_block bigint DEFAULT NULL,
+    time_budget interval DEFAULT NULL,
+    yield_to_locks boolean DEFAULT false,
+    cost_delay_ms double precision DEFAULT NULL,
+    cost_limit integer DEFAULT NULL,
+    cost_mode text DEFAULT 'shared',
+    hint_bits text DEFAULT 'when_dirty',
+    sample_pages integer DEFAULT 3000,
+    seed bigint DEFAULT NULL,
+    max_wal_rate text DEFAULT NULL,
+    max_standby_lag text DEFAULT NULL
+) RETURNS SETOF vacuum_ext.explanation
+LANGUAGE c VOLATILE PARALLEL UNSAFE ROWS 2
+AS 'MODULE_PATHNAME', 'vacuum_ext_explain';
+COMMENT ON FUNCTION vacuum_ext.explain IS
+    'Says what vacuum_ext.vacuum would do with the same arguments, and changes nothing.';
+
+CREATE PROCEDURE vacuum_ext.run(
+    rel regclass,
+    workers integer DEFAULT NULL,
+    strategy text DEFAULT 'auto',
+    "freeze" boolean DEFAULT false,
+    disable_page_skipping boolean DEFAULT false,
+    skip_locked boolean DEFAULT false,
+    "verbose" boolean DEFAULT false,
+    and_analyze boolean DEFAULT false,
+    truncate boolean DEFAULT NULL,
+    process_toast boolean DEFAULT true,
+    maintenance_work_mem text DEFAULT NULL,
+    buffer_usage_limit text DEFAULT NULL,
+    first_block bigint DEFAULT 0,
+    last_block bigint DEFAULT NULL,
+    time_budget interval DEFAULT NULL,
+    yield_to_locks boolean DEFAULT false,
+    cost_delay_ms double precision DEFAULT NULL,
+    cost_limit integer DEFAULT NULL,
+    cost_mode text DEFAULT 'shared',
+    hint_bits text DEFAULT 'when_dirty',
+    max_wal_rate text DEFAULT NULL,
+    max_standby_lag text DEFAULT NULL
+) LANGUAGE c
+AS 'MODULE_PATHNAME', 'vacuum_ext_run';
+COMMENT ON PROCEDURE vacuum_ext.run IS
+    'Vacuums a table in parallel, in a transaction for each heap that holds back no other cleanup.';
+
+CREATE PROCEDURE vacuum_ext.maintain(
+    time_budget interval DEFAULT NULL,
+    tables text[] DEFAULT '{*}',
+    exclude text[] DEFAULT '{}',
+    lock_timeout interval DEFAULT '5s',
+    workers integer DEFAULT NULL,
+    strategy text DEFAULT 'auto',
+    "freeze" boolean DEFAULT false,
+    disable_page_skipping boolean DEFAULT false,
+    "verbose" boolean DEFAULT false,
+    and_analyze boolean DEFAULT NULL,
+    truncate boolean DEFAULT NULL,
+    process_toast boolean DEFAULT true,
+    maintenance_work_mem text DEFAULT NULL,
+    buffer_usage_limit text DEFAULT NULL,
+    yield_to_locks boolean DEFAULT true,
+    cost_delay_ms double precision DEFAULT NULL,
+    cost_limit integer DEFAULT NULL,
+    cost_mode text DEFAULT 'shared',
+    hint_bits text DEFAULT 'when_dirty',
+    max_wal_rate text DEFAULT NULL,
+    max_standby_lag text DEFAULT NULL
+) LANGUAGE c
+AS 'MODULE_PATHNAME', 'vacuum_ext_maintain';
+COMMENT ON PROCEDURE vacuum_ext.maintain IS
+    'Vacuums and analyzes the tables that are due, most urgent first, going on where it last stopped.';
+
+CREATE OR REPLACE FUNCTION vacuum_ext.vacuum_0_1_0(
+    rel regclass, workers integer DEFAULT NULL, strategy text DEFAULT 'auto',
+    "freeze" boolean DEFAULT false, disable_page_skipping boolean DEFAULT false,
+    skip_locked boolean DEFAULT false, "verbose" boolean DEFAULT false,
+    and_analyze boolean DEFAULT false, truncate boolean DEFAULT NULL,
+    process_toast boolean DEFAULT true, maintenance_work_mem text DEFAULT NULL,
+    buffer_usage_limit text DEFAULT NULL, first_block bigint DEFAULT 0,
+    last_block bigint DEFAULT NULL, time_budget interval DEFAULT NULL,
+    yield_to_locks boolean DEFAULT false, cost_delay_ms double precision DEFAULT NULL,
+    cost_limit integer DEFAULT NULL, cost_mode text DEFAULT 'shared',
+    hint_bits text DEFAULT 'when_dirty'
+) RETURNS SETOF vacuum_ext.report
+LANGUAGE sql VOLATILE PARALLEL UNSAFE ROWS 2
+AS 'SELECT * FROM vacuum_ext.vacuum($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20)';
+COMMENT ON FUNCTION vacuum_ext.vacuum_0_1_0 IS
+    'What a view over vacuum_ext.vacuum calls if it was created under version 0.1.0.';
+
+CREATE OR REPLACE FUNCTION vacuum_ext.explain_0_1_0(
+    rel regclass, workers integer DEFAULT NULL, strategy text DEFAULT 'auto',
+    "freeze" boolean DEFAULT false, disable_page_skipping boolean DEFAULT false,
+    skip_locked boolean DEFAULT false, "verbose" boolean DEFAULT false,
+    and_analyze boolean DEFAULT false, truncate boolean DEFAULT NULL,
+    process_toast boolean DEFAULT true, maintenance_work_mem text DEFAULT NULL,
+    buffer_usage_limit text DEFAULT NULL, first_block bigint DEFAULT 0,
+    last_block bigint DEFAULT NULL, time_budget interval DEFAULT NULL,
+    yield_to_locks boolean DEFAULT false, cost_delay_ms double precision DEFAULT NULL,
+    cost_limit integer DEFAULT NULL, cost_mode text DEFAULT 'shared',
+    hint_bits text DEFAULT 'when_dirty', sample_pages integer DEFAULT 3000, seed bigint DEFAULT NULL
+) RETURNS SETOF vacuum_ext.explanation
+LANGUAGE sql VOLATILE PARALLEL UNSAFE ROWS 2
+AS 'SELECT * FROM vacuum_ext.explain($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21, $22)';
+COMMENT ON FUNCTION vacuum_ext.explain_0_1_0 IS
+    'What a view over vacuum_ext.explain calls if it was created under version 0.1.0.';
+
+-- Each new routine gets the owner and the rights of the old one. The server takes rights that a
+-- script gives for the extension's own, and leaves them out of dumps, so that record is removed.
+DO $$
+DECLARE
+    pair record;
+    granted record;
+BEGIN
+    FOR pair IN
+        SELECT fresh.oid, fresh.oid::pg_catalog.regprocedure AS name, old.proowner, old.proacl,
+            fresh.proacl IS NULL AND old.proacl IS NULL AS has_defaults
+        FROM pg_catalog.unnest('{vacuum, explain, run, maintain}'::pg_catalog.text[]) AS routine
+        JOIN pg_catalog.pg_proc fresh
+            ON fresh.oid OPERATOR(pg_catalog.=) pg_catalog.format('vacuum_ext.%s', routine)::pg_catalog.regproc
+        JOIN pg_catalog.pg_proc old
+            ON old.oid OPERATOR(pg_catalog.=) pg_catalog.format('vacuum_ext.%s_0_1_0', routine)::pg_catalog.regproc
+    LOOP
+        EXECUTE pg_catalog.format('ALTER ROUTINE %s OWNER TO %s', pair.name, pair.proowner::pg_catalog.regrole);
+        CONTINUE WHEN pair.has_defaults;
+        FOR granted IN
+            SELECT 'REVOKE ALL ON ROUTINE %s FROM %s' AS command, a.grantee, 1 AS step
+            FROM pg_catalog.pg_proc p,
+                pg_catalog.aclexplode(coalesce(p.proacl, pg_catalog.acldefault('f', p.proowner))) a
+            WHERE p.oid OPERATOR(pg_catalog.=) pair.oid
+            UNION ALL
+            SELECT pg_catalog.concat('GRANT EXECUTE ON ROUTINE %s TO %s',
+                CASE WHEN a.is_grantable THEN ' WITH GRANT OPTION' END), a.grantee, 2
+            FROM pg_catalog.aclexplode(coalesce(pair.proacl, pg_catalog.acldefault('f', pair.proowner))) a
+            ORDER BY step
+        LOOP
+            EXECUTE pg_catalog.format(granted.command, pair.name,
+                CASE WHEN granted.grantee OPERATOR(pg_catalog.=) 0 THEN 'PUBLIC'
+                ELSE granted.grantee::pg_catalog.regrole::pg_catalog.text END);
+        END LOOP;
+        DELETE FROM pg_catalog.pg_init_privs
+        WHERE objoid OPERATOR(pg_catalog.=) pair.oid
+            AND classoid OPERATOR(pg_catalog.=) 'pg_catalog.pg_proc'::pg_catalog.regclass;
+        DELETE FROM pg_catalog.pg_shdepend
+        WHERE objid OPERATOR(pg_catalog.=) pair.oid AND deptype OPERATOR(pg_catalog.=) 'i'
+            AND classid OPERATOR(pg_catalog.=) 'pg_catalog.pg_proc'::pg_catalog.regclass
+            AND dbid OPERATOR(pg_catalog.=) (
+                SELECT oid FROM pg_catalog.pg_database
+                WHERE datname OPERATOR(pg_catalog.=) pg_catalog.current_database());
+    END LOOP;
+END $$;
+DROP PROCEDURE vacuum_ext.run_0_1_0, vacuum_ext.maintain_0_1_0;

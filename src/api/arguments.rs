@@ -3,6 +3,7 @@
 use crate::engine::options::{Hints, Options};
 use crate::jobs::request::Request;
 use crate::pg::process::lock::Wait;
+use crate::pg::process::throttle::wal::WalLimits;
 use crate::pg::runtime::error::{Code, Error};
 use crate::pg::runtime::{settings, text};
 use crate::pg::sql::call::Call;
@@ -19,6 +20,9 @@ const COST_DELAY_MS: RangeInclusive<f64> = 0.0..=100.0;
 const COST_LIMIT: RangeInclusive<i32> = 1..=10_000;
 const WORK_MEM_KB: RangeInclusive<i32> = 64..=i32::MAX;
 pub const RING_KB: RangeInclusive<i32> = 128..=16 * 1024 * 1024;
+const WAL_RATE_KB: RangeInclusive<i32> = 64..=i32::MAX;
+/// An idle standby can be a page or so behind for good.
+const STANDBY_LAG_KB: RangeInclusive<i32> = 64..=i32::MAX;
 const BLOCKS: RangeInclusive<i64> = 0..=Block::MAX as i64 - 1;
 
 /// A longer budget is no limit in practice, and `'infinity'` must not overflow the clock.
@@ -71,6 +75,7 @@ pub fn common_request(call: &Call) -> Request {
             &[("when_dirty", Hints::WhenDirty), ("always", Hints::Always)],
         ),
         deadline: deadline(call),
+        wal_limits: wal_limits(call),
         ..Options::default()
     };
     Request {
@@ -121,6 +126,15 @@ fn size(call: &Call, name: &str, range: RangeInclusive<i32>, zero_is_off: bool) 
         Error::bad_argument(format!("{name} cannot be \"{}\"", text::shorten(&given)), hint).raise()
     };
     Some(kilobytes as u32)
+}
+
+/// `max_wal_rate` and `max_standby_lag`, which 0.1.0's SQL does not have.
+pub fn wal_limits(call: &Call) -> WalLimits {
+    let bytes = |name: &str, range| {
+        let kilobytes = call.has(name).then(|| size(call, name, range, false))?;
+        kilobytes.map(|kilobytes| u64::from(kilobytes) * 1024)
+    };
+    WalLimits::begin(bytes("max_wal_rate", WAL_RATE_KB), bytes("max_standby_lag", STANDBY_LAG_KB))
 }
 
 fn deadline(call: &Call) -> Option<Instant> {

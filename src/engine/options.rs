@@ -3,6 +3,7 @@
 use crate::pg::process::lock::Wait;
 use crate::pg::process::pointer_free::pointer_free;
 use crate::pg::process::server::Server;
+use crate::pg::process::throttle::wal::WalLimits;
 use model::Block;
 use model::layout::xid::Horizon;
 use model::policy::aging::OwnAges;
@@ -32,6 +33,8 @@ pub struct Options {
     pub disable_page_skipping: bool,
     pub verbose: bool,
     pub truncate: Option<bool>,
+    /// Fewer empty pages than this are not worth the exclusive lock of a truncation.
+    pub least_truncation: Block,
     pub work_mem_kb: Option<u32>,
     /// For all participants together. 0 is no ring.
     pub ring_kb: Option<u32>,
@@ -42,6 +45,7 @@ pub struct Options {
     pub cost_delay_ms: Option<f64>,
     pub cost_limit: Option<u32>,
     pub cost_mode: Mode,
+    pub wal_limits: WalLimits,
     pub hints: Hints,
     /// For any lock: the table's, an index's, or that of a catalog row.
     pub lock_wait: Wait,

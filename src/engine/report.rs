@@ -197,6 +197,9 @@ fn remarks(plan: &Plan, totals: &RunTotals, details: &Details) -> impl Iterator<
         Stop::Deadline => stop.to_string(),
     });
     let pin = totals.pinned_block.map(|block| format!("block {block} is pinned, so not frozen"));
+    let standby = totals.slow_standby.map(|sender| {
+        format!("it paused for standby {sender}, which was more than max_standby_lag behind")
+    });
     let had_started = totals.decision.as_ref().is_some_and(|decision| decision.cleanup);
     let failsafe =
         (totals.failsafe && had_started).then(|| "the failsafe ended the index work".into());
@@ -221,7 +224,7 @@ fn remarks(plan: &Plan, totals: &RunTotals, details: &Details) -> impl Iterator<
     let serial = asked_for_workers.then(|| plan.serial_index()).flatten().map(|index| {
         format!("it had no workers, since index {} calls a parallel unsafe function", index.name())
     });
-    [stop, pin, failsafe, held, serial, slowest].into_iter().flatten()
+    [stop, standby, pin, failsafe, held, serial, slowest].into_iter().flatten()
 }
 
 impl Details {

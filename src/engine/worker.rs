@@ -12,6 +12,7 @@ use crate::pg::index::Index;
 use crate::pg::process::lock::{Lock, Wait};
 use crate::pg::process::parallel::{Area, worker_main};
 use crate::pg::process::shared::Words;
+use crate::pg::process::throttle::commons;
 use crate::pg::runtime::inject;
 use crate::pg::storage::relation::Relation;
 use model::layout::dead_set::DeadSet;
@@ -27,6 +28,7 @@ fn main(area: Area, number: usize) {
     if control.dismissed.load(SeqCst) {
         return;
     }
+    commons::join(shared.params.commons);
     // The leader holds these locks, and members of its lock group never wait for them.
     let heap = Relation::open(oid, Lock::Vacuum, Wait::Yes).map_err(|_| catalog::dropped(oid));
     let heap = heap.and_then(VacuumHeap::new).unwrap_or_else(|error| error.raise());

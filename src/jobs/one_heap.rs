@@ -19,6 +19,7 @@ use crate::pg::runtime::error::{Code, Error};
 use crate::pg::runtime::transaction::{Transactions, attempt};
 use crate::pg::sql::store;
 use crate::pg::stats::aging;
+use crate::pg::stats::progress::Progress;
 use crate::pg::storage::relation::{Relation, Unavailable};
 use std::time::{Duration, Instant};
 
@@ -55,7 +56,7 @@ pub fn vacuum_here(
     }
     // DDL on a parent locks the partitions one by one, and must not wait for us at each.
     if let Some(parent) = target.parent.filter(|_| options.yield_to_locks)
-        && let Err(Unavailable::Locked) = Relation::open(parent, Lock::Index, request.wait())
+        && let Err(Unavailable::Locked) = open_visibly(target, parent, Lock::Index, request.wait())
     {
         return untouched(Outcome::Locked, "Another process has locked its parent.");
     }
@@ -107,13 +108,24 @@ fn open(target: Target, wait: Wait) -> Result<Option<VacuumHeap>, Error> {
         security::check_may_vacuum(&class)
     };
     check_right()?;
-    let relation = match Relation::open(target.oid, Lock::Vacuum, wait) {
+    let relation = match open_visibly(target, target.oid, Lock::Vacuum, wait) {
         Ok(relation) => relation,
         Err(Unavailable::Dropped) => return Err(catalog::dropped(target.oid)),
         Err(Unavailable::Locked) => return Ok(None),
     };
     check_right()?;
     VacuumHeap::new(relation).map(Some)
+}
+
+/// While it waits, the heap has a row in `progress`.
+fn open_visibly(heap: Target, oid: Oid, lock: Lock, wait: Wait) -> Result<Relation, Unavailable> {
+    match Relation::open(oid, lock, Wait::No) {
+        Err(Unavailable::Locked) if wait != Wait::No => {
+            let _shown = Progress::start(heap.oid);
+            Relation::open(oid, lock, wait)
+        }
+        opened => opened,
+    }
 }
 
 /// `ALTER INDEX` locks an index without its table. `Ok(None)` if that lock is not to be had.
@@ -123,6 +135,7 @@ fn open_indexes(heap: &Heap, options: &Options) -> Result<Option<Vec<Index>>, St
         if let Some(indexes) = open(Wait::No) {
             return Ok(Some(indexes));
         }
+        let _shown = Progress::start(heap.oid());
         let watch = Watch::start(options.deadline, options.yield_to_locks, &heap.class, []);
         if !watch.can_stop() {
             return Ok(open(options.lock_wait));

@@ -1,7 +1,7 @@
 //! One table, with its partitions and TOAST tables. Stands in for `vacuum` and `expand_vacuum_rel`.
 
 use super::history::journal::Journal;
-use super::history::state::States;
+use super::history::state::{State, States};
 use super::messages::skipped;
 use super::request::Request;
 use super::{analysis, one_heap};
@@ -12,8 +12,11 @@ use crate::pg::process::lock::Wait;
 use crate::pg::process::server::Server;
 use crate::pg::runtime::error::{Code, Error};
 use crate::pg::runtime::memory::in_scratch_memory;
-use crate::pg::runtime::transaction::{Permit, Transactions};
+use crate::pg::runtime::transaction::{Permit, Transactions, attempt};
+use crate::pg::sql::store;
+use crate::pg::stats::progress::Numbered;
 use crate::pg::stats::relstats;
+use std::time::Instant;
 
 pub fn vacuum_table(
     root: Oid,
@@ -24,6 +27,8 @@ pub fn vacuum_table(
     let members = members(root, request, transactions);
     transactions.enter(permit, || {
         let mut journal = Journal::new(transactions);
+        let run_id = (transactions == Transactions::Procedure).then(|| journal.begin());
+        let _numbered = Numbered::new(run_id.flatten());
         let done =
             vacuum_members(&members, request, transactions, &mut journal, |target, refusal| {
                 if target.oid == root { refusal.raise() } else { skipped(refusal) }
@@ -52,7 +57,7 @@ fn vacuum_members(
         let mut next = Some(Target::table(table.oid, parent));
         while let Some(target) = next.take() {
             let mut state = states.take(target.oid);
-            match one_heap::vacuum(target, request, transactions, &mut state) {
+            match vacuum_heap(target, request, transactions, &mut state, journal) {
                 Ok(mut report) => {
                     one_heap::name_holder(target, &mut report, transactions);
                     if target.oid == table.oid {
@@ -80,6 +85,28 @@ fn vacuum_members(
         journal.add(target, &done[at]);
     }
     done
+}
+
+/// A procedure commits, so it can record the error that ends it: a `statement_timeout`, say.
+fn vacuum_heap(
+    target: Target,
+    request: &Request,
+    transactions: Transactions,
+    state: &mut State,
+    journal: &mut Journal,
+) -> Result<Report, Error> {
+    if transactions != Transactions::Procedure {
+        return one_heap::vacuum(target, request, transactions, state);
+    }
+    let (started_at, started) = (Some(store::clock()), Instant::now());
+    let vacuum = || attempt(|| one_heap::vacuum_here(target, request, transactions, state));
+    transactions.each_vacuum(vacuum).unwrap_or_else(|error| {
+        let elapsed_ms = started.elapsed().as_millis() as u64;
+        journal.keep(target.oid, std::mem::take(state));
+        journal.add_failure(target, Report { started_at, elapsed_ms, ..Report::default() }, &error);
+        journal.write();
+        error.raise()
+    })
 }
 
 /// A table's rows may all be in its inheritance children, as a TimescaleDB hypertable's are.

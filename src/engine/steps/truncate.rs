@@ -53,7 +53,7 @@ impl Truncation {
         // The scan may have skipped the last page. Without a look at it, every run over a frozen
         // table would take the exclusive lock.
         (heap.may_truncate(plan.options.truncate)
-            && pages - keep >= worthwhile(pages)
+            && pages - keep >= worthwhile(plan)
             && is_empty(heap, pages - 1, &Ring::new(0)))
         .then(|| Self { filenode: heap.filenode(), pages, keep })
     }
@@ -63,7 +63,7 @@ impl Truncation {
         if heap.filenode() != self.filenode || heap.is_in_use() {
             return Truncated::default();
         }
-        let progress = Progress::start(heap);
+        let progress = Progress::start(heap.oid());
         progress.phase(Phase::Truncate);
         let watch = Watch::start(options.deadline, options.yield_to_locks, &heap.class, []);
         let ring = Ring::new(options.ring_share_kb(&Server::now(), 1));
@@ -129,8 +129,8 @@ impl Truncation {
     }
 }
 
-fn worthwhile(pages: Block) -> Block {
-    WORTHWHILE_PAGES.min(pages / WORTHWHILE_FRACTION).max(1)
+fn worthwhile(plan: &Plan) -> Block {
+    WORTHWHILE_PAGES.min(plan.pages / WORTHWHILE_FRACTION).max(plan.options.least_truncation).max(1)
 }
 
 fn is_empty(heap: &Heap, block: Block, ring: &Ring) -> bool {
@@ -139,7 +139,7 @@ fn is_empty(heap: &Heap, block: Block, ring: &Ring) -> bool {
 
 /// How many pages a run would give back at least, if it would truncate with nothing to remove.
 pub fn empty_tail(plan: &Plan, ring: &Ring) -> Option<Block> {
-    let (heap, least) = (plan.heap, worthwhile(plan.pages));
+    let (heap, least) = (plan.heap, worthwhile(plan));
     let mut tail = (plan.pages.checked_sub(least)?..plan.pages).rev();
     (heap.may_truncate(plan.options.truncate) && tail.all(|block| is_empty(heap, block, ring)))
         .then_some(least)

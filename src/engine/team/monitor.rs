@@ -4,6 +4,7 @@ use super::shared_state::{IndexSlot, SharedState, Task};
 use super::step::{STEP_NAMES, Step};
 use crate::engine::plan::Plan;
 use crate::pg::index::Index;
+use crate::pg::process::throttle::commons;
 use crate::pg::process::usage::Usage;
 use crate::pg::process::watch::{self, Watch};
 use crate::pg::runtime::error;
@@ -114,6 +115,7 @@ impl<'a> Monitor<'a> {
         let amounts = self.measure(now);
         self.amounts.set(amounts);
         self.progress.amounts(&amounts);
+        self.progress.hold(self.shared.control.hold.get());
         if may_speak && self.plan.options.verbose && now >= self.next_message.get() {
             self.next_message.set(now + (now - self.plan.started).min(LONGEST_SILENCE));
             let left =
@@ -175,7 +177,8 @@ impl<'a> Monitor<'a> {
         let ms =
             |from: Instant, to: Instant| to.saturating_duration_since(from).as_secs_f64() * 1e3;
         let slept_ms = self.shared.control.gauges.delay_micros.load(Relaxed) as f64 / 1e3;
-        let charge = |usage: Usage| self.shared.params.rate.ms_for(usage.cost());
+        let jobs = f64::from(commons::get().jobs());
+        let charge = |usage: Usage| self.shared.params.rate.ms_for(usage.cost()) * jobs;
         let pace = Pace {
             work: (ms(self.plan.started, now) - slept_ms).max(0.0)
                 / self.pages_done().max(1) as f64,

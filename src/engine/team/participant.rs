@@ -2,10 +2,11 @@
 
 use super::monitor::Monitor;
 use super::shared_state::SharedState;
+use super::step::Step;
 use super::totals::StepCounts;
 use crate::pg::heap::VacuumHeap;
 use crate::pg::index::Index;
-use crate::pg::process::throttle::Throttle;
+use crate::pg::process::throttle::{Throttle, commons};
 use crate::pg::process::usage::Usage;
 use crate::pg::stats::aging;
 use crate::pg::storage::buffer::{Pinned, Ring, Source};
@@ -45,6 +46,7 @@ impl<'a> Participant<'a> {
             (Instant::now(), Usage::now(), StepCounts::default());
         self.shared.control.working.fetch_add(1, Relaxed);
         let result = work(&mut step_counts);
+        self.shared.params.wal_limits.charge();
         self.shared.control.working.fetch_sub(1, Relaxed);
         step_counts.effort.usage = usage.elapsed();
         step_counts.effort.busy_ms = started.elapsed().as_secs_f64() * 1e3;
@@ -89,10 +91,11 @@ impl<'a> Participant<'a> {
             self.ring.abandon();
         }
         if self.throttle.is_on() {
-            self.throttle.share(match self.shared.params.cost_mode {
+            let here = match self.shared.params.cost_mode {
                 Mode::Shared => self.working(),
                 Mode::Divided => self.shared.participants(),
-            });
+            };
+            self.throttle.share(here * commons::get().jobs());
         }
     }
 
@@ -100,11 +103,34 @@ impl<'a> Participant<'a> {
     pub fn pause(&self) {
         self.follow();
         self.count_delay(self.throttle.pause());
+        if self.shared.params.wal_limits.are_due() {
+            self.keep_to_wal_limits();
+        }
         self.monitor.inspect(|monitor| monitor.tick(true));
     }
 
-    /// Runs server code that keeps to the throttle by itself.
+    /// These sleeps stay out of `Gauges::delay_micros`: the budget must expect them of the later
+    /// steps too, and knows no price for them but the pace so far.
+    fn keep_to_wal_limits(&self) {
+        let control = self.shared.control;
+        let slept_ms = self.shared.params.wal_limits.pause(|hold| {
+            control.hold.set(Some(hold));
+            self.monitor.inspect(|monitor| monitor.tick(true));
+            // An index goes on after a halt, until the leader's error ends it.
+            let stops =
+                self.is_halted() && matches!(control.step.get().0, Step::Scan | Step::Reap { .. });
+            !stops && !self.check_failsafe()
+        });
+        control.hold.set(None);
+        self.delay_ms.set(self.delay_ms.get() + slept_ms / f64::from(self.working()));
+    }
+
+    /// Runs server code that keeps to the throttle by itself. It cannot pause for the limits on
+    /// WAL, so those are kept before it, and its WAL is paid for afterwards.
     pub fn metered<R>(&self, body: impl FnOnce() -> R) -> R {
+        if self.shared.params.wal_limits.are_on() {
+            self.keep_to_wal_limits();
+        }
         self.follow();
         let (result, slept_ms) = self.throttle.meter(body);
         self.count_delay(slept_ms);

@@ -46,7 +46,7 @@ impl Run<'_> {
         plan: &Plan,
         body: impl FnOnce(&mut Run),
     ) -> (RunTotals, Progress) {
-        let progress = Progress::start(heap);
+        let progress = Progress::start(heap.oid());
         let indexes = plan.indexes.iter().map(|(index, _)| (index.oid(), Lock::Index));
         let options = &plan.options;
         let watch = Watch::start(options.deadline, options.yield_to_locks, &heap.class, indexes);
@@ -70,6 +70,7 @@ impl Run<'_> {
             totals.stop = watch.stop();
             totals.stopped_in_indexes = true;
         }
+        totals.slow_standby = progress.slow_standby();
         (totals, progress)
     }
 

@@ -8,6 +8,8 @@ use crate::pg::Oid;
 use crate::pg::process::parallel::{Area, Layout};
 use crate::pg::process::pointer_free::pointer_free;
 use crate::pg::process::shared::{Handle, SharedCell, Signal};
+use crate::pg::process::throttle::commons;
+use crate::pg::process::throttle::wal::{Hold, WalLimits};
 use crate::pg::runtime::settings::SPLIT_BTREES;
 use model::Block;
 use model::layout::xid::Cutoffs;
@@ -30,6 +32,8 @@ pub struct Params {
     pub hints: Hints,
     pub rate: Rate,
     pub cost_mode: Mode,
+    pub wal_limits: WalLimits,
+    pub commons: Option<Handle>,
     pub ring_kb: u32,
     pub index_memory_kb: u32,
     /// The most pages in one range.
@@ -46,6 +50,8 @@ pointer_free!(Params {
     hints,
     rate,
     cost_mode,
+    wal_limits,
+    commons,
     ring_kb,
     index_memory_kb,
     range_pages,
@@ -66,6 +72,8 @@ impl Params {
             hints: options.hints,
             rate: options.rate(server),
             cost_mode: options.cost_mode,
+            wal_limits: options.wal_limits,
+            commons: commons::handle(),
             ring_kb: options.ring_share_kb(server, participants),
             index_memory_kb: (work_mem_kb / hungry.clamp(1, participants))
                 .max(LEAST_INDEX_MEMORY_KB),
@@ -142,6 +150,8 @@ pub struct Control {
     pub started: AtomicU32,
     /// Participants that are doing work now, and so share the throttle.
     pub working: AtomicU32,
+    /// What some participant pauses for.
+    pub hold: SharedCell<Option<Hold>>,
     /// How many more pages may stay in shared buffers for a later step.
     pub may_keep: AtomicU32,
     pub scan_claims: Claims,
@@ -159,6 +169,7 @@ pointer_free!(Control {
     launched,
     started,
     working,
+    hold,
     may_keep,
     scan_claims,
     reap_claims,

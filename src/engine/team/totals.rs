@@ -131,6 +131,8 @@ pub struct StepRecord {
 pub struct RunTotals {
     pub scan_counts: ScanCounts,
     pub steps: [StepRecord; 4],
+    /// The WAL sender of the last standby that the run paused for.
+    pub slow_standby: Option<u32>,
     /// In the order of `Plan::indexes`.
     pub indexes: Vec<IndexResult>,
     pub decision: Option<Decision>,

@@ -27,12 +27,32 @@ pub struct Journal {
     states: Vec<(Oid, Value)>,
     written_at: Instant,
     has_warned: bool,
+    has_swept: bool,
 }
 
 impl Journal {
     pub fn new(transactions: Transactions) -> Self {
         let (rows, states, written_at) = (Vec::new(), Vec::new(), Instant::now());
-        Self { transactions, run_id: None, rows, states, written_at, has_warned: false }
+        Self {
+            transactions,
+            run_id: None,
+            rows,
+            states,
+            written_at,
+            has_warned: false,
+            has_swept: false,
+        }
+    }
+
+    /// Takes the call's `run_id` now, and not with its first rows. The commit is not lazy, since
+    /// that would keep the vacuum from setting hints for the transactions just before it.
+    pub fn begin(&mut self) -> Option<i64> {
+        let written = self.transactions.each(|| {
+            store::commit_locally();
+            Store::write(Store::next_run_id)
+        });
+        self.note(written);
+        self.run_id
     }
 
     pub fn keep(&mut self, heap: Oid, state: State) {
@@ -65,6 +85,17 @@ impl Journal {
         }
     }
 
+    /// `report` has what is known of the work before the error.
+    pub fn add_failure(&mut self, target: Target, report: Report, error: &Error) {
+        let text = [Some(&*error.message), error.detail.as_deref()].into_iter().flatten();
+        let reason = "An error ended the work on it.".into();
+        let report = Report { relation: target.oid.to_u32(), reason, ..report };
+        self.add_as(target, &report, |row| {
+            row["outcome"] = "failed".into();
+            row["error"] = Vec::from_iter(text).join("\n").into();
+        });
+    }
+
     pub fn write(&mut self) {
         let (rows, states) = (std::mem::take(&mut self.rows), std::mem::take(&mut self.states));
         if rows.is_empty() && states.is_empty() {
@@ -77,7 +108,7 @@ impl Journal {
             for (heap, state) in &states {
                 saved.append(*heap, run_id, &state::row(state, store), 1);
             }
-            if self.run_id.is_none() && run_id % RUNS_PER_SWEEP == 0 {
+            if !self.has_swept && run_id % RUNS_PER_SWEEP == 0 {
                 forget_dropped(history, DROPPED_HEAPS);
                 forget_dropped(saved, 0);
             }
@@ -89,6 +120,11 @@ impl Journal {
             }
             Store::write(append)
         });
+        self.has_swept = true;
+        self.note(written);
+    }
+
+    fn note(&mut self, written: Result<Option<i64>, Error>) {
         match written {
             Ok(run_id) => self.run_id = run_id,
             Err(_) if self.has_warned => {}

@@ -51,13 +51,7 @@ impl Record {
 
     /// A cancel or a timeout ends the job.
     pub fn fail(&mut self, target: Target, report: Report, error: Error) {
-        let text = [Some(&*error.message), error.detail.as_deref()].into_iter().flatten();
-        let reason = "An error ended the work on it.".into();
-        let report = Report { relation: target.oid.to_u32(), reason, ..report };
-        self.journal.add_as(target, &report, |row| {
-            row["outcome"] = "failed".into();
-            row["error"] = Vec::from_iter(text).join("\n").into();
-        });
+        self.journal.add_failure(target, report, &error);
         if error.code == Code::ERRCODE_QUERY_CANCELED {
             self.abandon(error);
         }

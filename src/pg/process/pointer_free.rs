@@ -9,6 +9,7 @@ use model::team::gate::Gate;
 use model::team::ranges::Span;
 use pgrx::pg_sys::IndexBulkDeleteResult;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::time::Instant;
 
 /// # Safety
 /// The type holds no pointer, reference or function. `pointer_free!` checks that field by field.
@@ -43,7 +44,7 @@ macro_rules! vouch_for {
 }
 
 vouch_for!(bool, u16, u32, u64, usize, f64, AtomicBool, AtomicU32, AtomicU64);
-vouch_for!(Oid, IndexBulkDeleteResult, Usage);
+vouch_for!(Instant, Oid, IndexBulkDeleteResult, Usage);
 vouch_for!(Claims, Cutoffs, Gate, Horizon, Mode, Rate, Span);
 
 // SAFETY: a container that adds no pointer of its own.

@@ -138,6 +138,30 @@ impl Words {
     }
 }
 
+/// A value in a segment that stays mapped until this process exits. `None` if there is no room.
+pub(in crate::pg) fn create_for_good<T: PointerFree + Default>() -> Option<(&'static T, Handle)> {
+    let segment = std::mem::ManuallyDrop::new(Segment::create(size_of::<T>())?).0;
+    // SAFETY: the segment is large enough, starts on a page, and is never detached.
+    unsafe {
+        pg_sys::dsm_pin_mapping(segment);
+        let value = pg_sys::dsm_segment_address(segment).cast::<T>();
+        value.write(T::default());
+        Some((&*value, Handle(pg_sys::dsm_segment_handle(segment))))
+    }
+}
+
+/// What `create_for_good` made of the same type. `None` if its maker has exited.
+pub(in crate::pg) fn attach_for_good<T: PointerFree>(handle: Handle) -> Option<&'static T> {
+    // SAFETY: an unknown handle gives null. The segment is never detached.
+    unsafe {
+        let segment = pg_sys::dsm_attach(handle.0);
+        (!segment.is_null()).then(|| {
+            pg_sys::dsm_pin_mapping(segment);
+            &*pg_sys::dsm_segment_address(segment).cast()
+        })
+    }
+}
+
 pub struct Segment(*mut pg_sys::dsm_segment);
 
 impl Segment {

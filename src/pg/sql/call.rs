@@ -58,6 +58,11 @@ impl Call {
         Datum::from(0)
     }
 
+    /// False of an argument that came after the version of the SQL that is installed.
+    pub fn has(&self, name: &str) -> bool {
+        self.arguments.iter().any(|(known, _)| known == name)
+    }
+
     /// `None` if the argument is NULL.
     pub(in crate::pg) fn datum(&self, name: &str, expected: Oid) -> Option<Datum> {
         let Some(position) = self.arguments.iter().position(|(known, _)| known == name) else {

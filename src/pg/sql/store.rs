@@ -335,6 +335,11 @@ pub fn commit_lazily() {
     settings::set(c"synchronous_commit", c"off", pg_sys::GucAction::GUC_ACTION_LOCAL);
 }
 
+/// Makes the current transaction's commit wait for the disk, and not for a standby.
+pub fn commit_locally() {
+    settings::set(c"synchronous_commit", c"local", pg_sys::GucAction::GUC_ACTION_LOCAL);
+}
+
 /// Now, as a `timestamptz` column takes it: in microseconds.
 pub fn clock() -> i64 {
     // SAFETY: reads the clock.

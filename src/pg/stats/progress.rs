@@ -1,11 +1,16 @@
 //! The leader's row in `pg_stat_progress_vacuum`.
 
-use crate::pg::compat;
-use crate::pg::heap::Heap;
+use crate::pg::process::throttle::wal::Hold;
+use crate::pg::{Oid, compat};
 use model::statistics::Amounts;
 use pgrx::pg_sys;
+use std::cell::Cell;
 
 /// Slots that the server does not use. The view `vacuum_ext.progress` reads them, numbered from 1.
+const RUN_ID_SLOT: u32 = 12;
+const STARTED_AT_SLOT: u32 = 13;
+/// A standby's WAL sender, or -1 for `max_wal_rate`.
+const HOLD_SLOT: u32 = 14;
 const INDEX_SLOT: u32 = 15;
 const MARK_SLOT: u32 = 16;
 const WORKERS_SLOT: u32 = 17;
@@ -25,8 +30,30 @@ pub enum Phase {
     Finish = pg_sys::PROGRESS_VACUUM_PHASE_FINAL_CLEANUP,
 }
 
+thread_local! {
+    static RUN_ID: Cell<i64> = const { Cell::new(0) };
+}
+
+/// While it lives, this process's rows have its `run_id`.
+pub struct Numbered(());
+
+impl Numbered {
+    pub fn new(run_id: Option<i64>) -> Self {
+        RUN_ID.set(run_id.unwrap_or(0));
+        Self(())
+    }
+}
+
+impl Drop for Numbered {
+    fn drop(&mut self) {
+        RUN_ID.set(0);
+    }
+}
+
 /// After an error the abort removes the row.
-pub struct Progress(());
+pub struct Progress {
+    slow_standby: Cell<Option<u32>>,
+}
 
 fn set(slot: u32, value: u64) {
     // SAFETY: writes this backend's own entry; the slots are within its array.
@@ -34,13 +61,33 @@ fn set(slot: u32, value: u64) {
 }
 
 impl Progress {
-    pub fn start(heap: &Heap) -> Self {
+    pub fn start(heap: Oid) -> Self {
         let command = pg_sys::ProgressCommandType::PROGRESS_COMMAND_VACUUM;
         // SAFETY: writes this backend's own entry.
-        unsafe { pg_sys::pgstat_progress_start_command(command, heap.oid()) };
+        unsafe { pg_sys::pgstat_progress_start_command(command, heap) };
+        // SAFETY: reads the clock.
+        set(STARTED_AT_SLOT, unsafe { pg_sys::GetCurrentTimestamp() }.cast_unsigned());
+        set(RUN_ID_SLOT, RUN_ID.get().cast_unsigned());
         set(REMAINING_MS_SLOT, u64::MAX);
         set(MARK_SLOT, MARK);
-        Self(())
+        Self { slow_standby: Cell::default() }
+    }
+
+    pub fn hold(&self, hold: Option<Hold>) {
+        let shown = match hold {
+            None => 0,
+            Some(Hold::Rate) => u64::MAX,
+            Some(Hold::Standby { sender }) => {
+                self.slow_standby.set(Some(sender));
+                sender.into()
+            }
+        };
+        set(HOLD_SLOT, shown);
+    }
+
+    /// The WAL sender of the last standby that `hold` was told of.
+    pub fn slow_standby(&self) -> Option<u32> {
+        self.slow_standby.get()
     }
 
     pub fn phase(&self, phase: Phase) {

@@ -3,6 +3,10 @@
 //! Index access methods sleep in the server's `vacuum_delay_point`, which has no hook. So every
 //! process sleeps there, at its share of the rate, and the server's shared balance is not used.
 
+pub mod commons;
+mod standbys;
+pub mod wal;
+
 use super::usage::Usage;
 use crate::pg::{check_for_interrupts, compat};
 use model::policy::throttle::Rate;
@@ -100,6 +104,7 @@ pub enum Awaiting {
     BufferPin = 0x0400_0000,
     /// Another process or a standby, which needs a moment.
     Neighbour = pg_sys::PG_WAIT_EXTENSION,
+    Throttle = pg_sys::WaitEventTimeout::WAIT_EVENT_VACUUM_DELAY,
     TruncationLock = pg_sys::WaitEventTimeout::WAIT_EVENT_VACUUM_TRUNCATE,
 }
 
