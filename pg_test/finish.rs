@@ -291,3 +291,22 @@ fn a_caller_that_lingers_does_not_hold_up_other_vacuums() {
     other.run("VACUUM other; SELECT pg_advisory_unlock(1)");
     run.rows();
 }
+
+#[test]
+fn the_report_counts_the_stubs_that_it_freed_and_the_index_pages_that_it_read() {
+    let cluster = Cluster::start();
+    let db = cluster.connect();
+    db.run(
+        "CREATE TABLE bare AS SELECT i FROM generate_series(1, 9000) i;
+         CREATE TABLE t AS TABLE bare; CREATE INDEX keys ON t (i); CREATE INDEX ON t USING brin (i)",
+    );
+    for table in ["bare", "t"] {
+        db.run(&format!("DELETE FROM {table} WHERE i % 3 = 0; SELECT count(*) FROM {table}"));
+        assert!(db.stubs(table) > 2900);
+        db.run(&format!("CALL vacuum_ext.run('{table}')"));
+        let run =
+            db.row(&format!("SELECT * FROM vacuum_ext.history WHERE relation = 'public.{table}'"));
+        assert_eq!((run.int("lp_dead_freed"), db.stubs(table)), (3000, 0));
+        assert_eq!(run.int("index_pages_read"), if table == "t" { db.pages("keys") } else { 0 });
+    }
+}

@@ -61,7 +61,9 @@ SELECT * FROM vacuum_ext.rows_of('history_rows') AS kept (
     delay_ms bigint,
     reason text,
     details jsonb,
-    error text
+    error text,
+    lp_dead_freed bigint,
+    index_pages_read bigint
 ) WITH NO DATA;
 CREATE UNIQUE INDEX history_rows_key ON vacuum_ext.history_rows (relid, number, run_id);
 REFRESH MATERIALIZED VIEW vacuum_ext.history_rows;
@@ -125,7 +127,7 @@ SELECT h.run_id, h.started_at, h.relation, h.outcome, h.strategy, h.workers, h.p
     -- An error can quote a row, as when ANALYZE fails on an expression.
     CASE WHEN pg_catalog.pg_has_role(c.relowner, 'USAGE')
         OR pg_catalog.current_setting('is_superuser')::boolean THEN h.error END AS error,
-    h.relid
+    h.relid, h.lp_dead_freed, h.index_pages_read
 FROM vacuum_ext.history_rows h
 LEFT JOIN pg_catalog.pg_class c ON c.oid OPERATOR(pg_catalog.=) h.right_on
 WHERE pg_catalog.pg_has_role('pg_stat_scan_tables', 'USAGE')

@@ -33,7 +33,9 @@ CREATE TYPE vacuum_ext.report AS (
     wal_bytes bigint,
     delay_ms bigint,
     reason text,
-    details jsonb
+    details jsonb,
+    lp_dead_freed bigint,
+    index_pages_read bigint
 );
 COMMENT ON TYPE vacuum_ext.report IS 'What a run did to one heap: a table, partition or TOAST table.';
 

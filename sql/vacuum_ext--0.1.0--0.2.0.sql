@@ -4,13 +4,17 @@
 ALTER VIEW vacuum_ext.history SET (security_barrier = true);
 LOCK vacuum_ext.saved_state, vacuum_ext.saved_history;
 
+-- CASCADE reaches a user's table that is OF this type.
+ALTER TYPE vacuum_ext.report
+    ADD ATTRIBUTE lp_dead_freed bigint CASCADE, ADD ATTRIBUTE index_pages_read bigint CASCADE;
+
 -- The rows move to materialized views, which at first select from the old tables. A resume position
 -- is carried over only if its row was written here, and did not come by logical replication.
 CREATE FUNCTION vacuum_ext.rows_of(name text) RETURNS SETOF record
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     IF name = 'history_rows' THEN
-        RETURN QUERY TABLE vacuum_ext.saved_history;
+        RETURN QUERY SELECT *, NULL::bigint, NULL::bigint FROM vacuum_ext.saved_history;
     ELSE
         RETURN QUERY SELECT relid, number, run_id,
             CASE WHEN state ->> 'written_by' = xmin::text THEN state ELSE state || '{"pass": null}' END
@@ -64,7 +68,9 @@ SELECT * FROM vacuum_ext.rows_of('history_rows') AS kept (
     delay_ms bigint,
     reason text,
     details jsonb,
-    error text
+    error text,
+    lp_dead_freed bigint,
+    index_pages_read bigint
 ) WITH NO DATA;
 CREATE UNIQUE INDEX history_rows_key ON vacuum_ext.history_rows (relid, number, run_id);
 REFRESH MATERIALIZED VIEW vacuum_ext.history_rows;
@@ -88,7 +94,7 @@ SELECT h.run_id, h.started_at, h.relation, h.outcome, h.strategy, h.workers, h.p
     -- An error can quote a row, as when ANALYZE fails on an expression.
     CASE WHEN pg_catalog.pg_has_role(c.relowner, 'USAGE')
         OR pg_catalog.current_setting('is_superuser')::boolean THEN h.error END AS error,
-    h.relid
+    h.relid, h.lp_dead_freed, h.index_pages_read
 FROM vacuum_ext.history_rows h
 LEFT JOIN pg_catalog.pg_class c ON c.oid OPERATOR(pg_catalog.=) h.right_on
 WHERE pg_catalog.pg_has_role('pg_stat_scan_tables', 'USAGE')

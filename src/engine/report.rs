@@ -65,6 +65,8 @@ pub struct Report {
     pub delay_ms: u64,
     pub reason: String,
     pub details: Option<Details>,
+    pub lp_dead_freed: u64,
+    pub index_pages_read: u64,
 
     /// For history, by the server's clock. `None` if no work began.
     #[serde(skip)]
@@ -155,6 +157,8 @@ impl Report {
             tuples_live: scan_counts.live,
             tuples_recently_dead: scan_counts.recently_dead,
             lp_dead_left: totals.stubs_left(),
+            lp_dead_freed: totals.reaped + scan_counts.freed,
+            index_pages_read: details.steps.get("indexes").map_or(0, |step| step.total.pages),
             index_rounds: totals.index_rounds,
             indexes_vacuumed,
             relfrozenxid_advanced: finished.relfrozenxid_advanced,

@@ -123,15 +123,18 @@ fn delete_whole(
     step_counts: &mut StepCounts,
 ) -> (Option<Stats>, Receipt) {
     let (gauge, before) = (&me.shared.control.gauges.index_pages, Usage::now());
+    // The method does not say how far it is, but the buffers that it touched do.
+    let pages_read = || {
+        let used = before.elapsed();
+        (used.buffer_hits + used.buffer_reads).min(slot.pages.into())
+    };
     let (mut entries, mut shown, mut run, mut longest_run) = (0u32, 0, 0u32, 0);
     let result = me.metered(|| {
         index.bulk_delete(pass, dead, |is_dead| {
             entries = entries.wrapping_add(1);
             if entries.is_multiple_of(ENTRIES_PER_POLL) {
                 inject::point("index_entry", entries);
-                // The method does not say how far it is, but the buffers that it touched do.
-                let used = before.elapsed();
-                let pages = (used.buffer_hits + used.buffer_reads).min(slot.pages.into());
+                let pages = pages_read();
                 gauge.fetch_add(pages - std::mem::replace(&mut shown, pages), Relaxed);
                 me.poll();
             }
@@ -141,7 +144,7 @@ fn delete_whole(
     });
     slot.note_run(longest_run);
     gauge.fetch_add(u64::from(slot.pages) - shown, Relaxed);
-    step_counts.effort.pages += u64::from(slot.pages);
+    step_counts.effort.pages += pages_read();
     result
 }
 

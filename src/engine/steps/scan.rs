@@ -226,6 +226,9 @@ impl<'a> Scanner<'a> {
         if page.locked().page().is_new() {
             return Space::Unused;
         }
+        if self.me.indexes.is_empty() {
+            scan_counts.freed += u64::from(page.survey().forecast(page.locked().page()).stubs);
+        }
         let pruned = page.prune_and_freeze();
         scan_counts.removed += u64::from(pruned.removed);
         scan_counts.frozen += u64::from(pruned.frozen);

@@ -41,6 +41,8 @@ pub struct ScanCounts {
     pub pages: u32,
     pub removed: u64,
     pub frozen: u64,
+    /// Stubs, old and new, that were freed at once because the table has no index.
+    pub freed: u64,
     pub live: u64,
     pub recently_dead: u64,
     /// Dead, but on a page that could not be pruned.
@@ -60,6 +62,7 @@ pointer_free!(ScanCounts {
     pages,
     removed,
     frozen,
+    freed,
     live,
     recently_dead,
     missed,
@@ -82,6 +85,7 @@ impl ScanCounts {
         self.pages += other.pages;
         self.removed += other.removed;
         self.frozen += other.frozen;
+        self.freed += other.freed;
         self.live += other.live;
         self.recently_dead += other.recently_dead;
         self.missed += other.missed;
