@@ -28,9 +28,9 @@ const FUNCTIONS: &str = "_bt_(start_vacuum|end_vacuum|end_vacuum_callback|checkp
     |standard_ProcessUtility|RegisterTimeout|enable_timeout_every|disable_timeout|get_timeout_active\
     |get_timeout_finish_time|err(start|code|context_msg|msg_internal|detail_internal|hint|finish)";
 const TYPES: &str = "BT(VacState|PendingFSM|VacuumPosting|VacuumPostingData|CycleId\
-    |PageOpaqueData)|Brin(Revmap|Tuple)|FormData_pg_inherits|FSMPageData\
+    |PageOpaqueData|MetaPageData)|Brin(Revmap|Tuple)|FormData_pg_inherits|FSMPageData\
     |TimeoutId|timeout_handler_proc|xl_heap_(prune|vacuum|freeze_tuple)";
-const CONSTANTS: &str = "BTP_.*|BT_(IS_POSTING|OFFSET_MASK)|INDEX_ALT_TID_MASK|XLOG_HEAP2_.*\
+const CONSTANTS: &str = "BTP_.*|BT_(IS_POSTING|OFFSET_MASK|PIVOT_HEAP_TID_ATTR)|INDEX_ALT_TID_MASK|XLOG_HEAP2_.*\
     |BRIN_PLACEHOLDER_MASK|(C|INTERNAL)languageId|InheritsRelationId|StatisticRelidAttnumInhIndexId";
 /// pgrx has these from 16 on, or the server no longer does.
 const ONLY_ON_15: &str = "heap_(prepare|execute)_freeze_tuple|log_heap_freeze";

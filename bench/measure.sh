@@ -36,12 +36,17 @@ use_template() {
 }
 
 # Makes database "run": the template's bytes, none of them in shared buffers, after a checkpoint.
+# With `cold` set, the large files are not in the system's cache either.
 clone() {
     sql 'SET client_min_messages = warning' 'DROP DATABASE IF EXISTS run' \
         "CREATE DATABASE run TEMPLATE $template STRATEGY file_copy"
     in_run sql 'CREATE EXTENSION vacuum_ext'
     # What was written with fsync off must not compete for the disk.
     if [[ $durable ]]; then sync --file-system "$cluster"; fi
+    if [[ ${cold:-} ]]; then
+        find "$cluster/data/$(in_run sql "SELECT pg_relation_filepath('t')" | xargs dirname)" \
+            -type f -size +64k -exec dd if={} iflag=nocache count=0 status=none \;
+    fi
 }
 
 freezes() { [[ $workload == freeze ]] && echo true || echo false; }
@@ -74,13 +79,32 @@ check_end_state() {
 }
 declare -A checked
 
-# Takes a statement and perhaps a SET to run before it. Sets `ms` and `wal_mb`.
+# The pages read in database "run", those written by anybody, and those read from t's indexes.
+# What is dirty is written first.
+page_counts() {
+    local written='SELECT buffers_checkpoint + buffers_clean + buffers_backend FROM pg_stat_bgwriter'
+    [[ $PG == 15 ]] || written="SELECT sum(writes) FROM pg_stat_io WHERE object = 'relation'"
+    # The checkpointer reports after it has answered, and before it answers again.
+    in_run sql CHECKPOINT CHECKPOINT "SELECT concat_ws(' ', blks_read, ($written),
+            (SELECT coalesce(sum(idx_blks_read), 0) FROM pg_statio_user_indexes WHERE relname = 't'))
+        FROM pg_stat_database WHERE datname = 'run'"
+}
+
+# Takes a statement and perhaps a SET to run before it. Sets `ms` and `wal_mb`, and in the durable
+# profile `read_mb`, `written_mb` and `index_pages` too.
 measure() {
-    local start
+    local start before after
     clone
+    if [[ $durable ]]; then read -ra before < <(page_counts); fi
     start=$(sql 'SELECT pg_current_wal_insert_lsn()')
     ms=$(times_of "${@:2}" "$1" | tail -n 1)
     wal_mb=$(sql "SELECT (pg_current_wal_insert_lsn() - '$start') / 1048576")
+    if [[ $durable ]]; then
+        read -ra after < <(page_counts)
+        read_mb=$(calc "(${after[0]} - ${before[0]}) / 128")
+        written_mb=$(calc "(${after[1]} - ${before[1]}) / 128")
+        index_pages=$((after[2] - before[2]))
+    fi
     check_end_state "$1"
 }
 
@@ -94,15 +118,19 @@ measure_repeatedly() {
     ms=$(median "${times[@]}")
 }
 
-# Alternates core's statement and ours. Sets the arrays `core_ms`, `our_ms`, `core_wal` and `our_wal`.
+# Alternates core's statement and ours. Sets the arrays `core_ms` and `our_ms`, and likewise for
+# `wal`, `read`, `written` and `index`.
 race() {
     local pair
-    core_ms=() our_ms=() core_wal=() our_wal=()
+    core_ms=() core_wal=() core_read=() core_written=() core_index=()
+    our_ms=() our_wal=() our_read=() our_written=() our_index=()
     for ((pair = 0; pair < ${PAIRS:-3}; pair++)); do
         measure "$1"
         core_ms+=("$ms") core_wal+=("$wal_mb")
+        core_read+=("${read_mb:-}") core_written+=("${written_mb:-}") core_index+=("${index_pages:-}")
         measure "$2"
         our_ms+=("$ms") our_wal+=("$wal_mb")
+        our_read+=("${read_mb:-}") our_written+=("${written_mb:-}") our_index+=("${index_pages:-}")
     done
 }
 

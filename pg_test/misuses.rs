@@ -9,7 +9,8 @@ use crate::pg::heap::prune::Pruner;
 use crate::pg::heap::reapable::{Reapable, Receipt};
 use crate::pg::heap::visibility_map::MapPin;
 use crate::pg::heap::{Heap, VacuumHeap};
-use crate::pg::index::Index;
+use crate::pg::index::search::{Search, Searched};
+use crate::pg::index::{Index, Stats};
 use crate::pg::index::btree::{Btree, Scratch};
 use crate::pg::process::parallel::Layout;
 use crate::pg::process::pointer_free::pointer_free;
@@ -29,8 +30,14 @@ fn reap_before_the_indexes(
     let receipts = &[Receipt::new(index.oid(), dead)]; //~ E0624
     let proof = Reapable::prove(heap, dead, receipts).unwrap();
     let proof = Reapable { heap: heap.oid(), set_version: dead.version() }; //~ E0451
-    pruner.reap(page, dead); //~ E0061
-    pruner.reap(page, dead, proof);
+    let mut page = pruner.survey(page);
+    page.reap(dead); //~ E0061
+    page.reap(dead, proof);
+}
+
+fn trust_a_search_without_its_count(tree: Btree, dead: DeadSet, ring: &Ring, stats: &Stats) {
+    Searched(tree, dead).receipt(stats); //~ E0423
+    Search::new(tree, dead).finish(ring).unwrap().receipt(stats);
 }
 
 fn apply_a_survey_to_another_page(

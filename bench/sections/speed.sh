@@ -1,13 +1,13 @@
 # shellcheck shell=bash
 # Core's time over ours on the main workloads.
 
-all_workloads=(sparse random_keys three_indexes freeze mixed)
-declare -A workload_rows=([sparse]=10000000 [random_keys]=8000000 [three_indexes]=3000000
-    [freeze]=8000000 [mixed]=4000000)
+all_workloads=(purge sparse random_keys three_indexes freeze mixed)
+declare -A workload_rows=([purge]=10000000 [sparse]=10000000 [random_keys]=8000000
+    [three_indexes]=3000000 [freeze]=8000000 [mixed]=4000000)
 
 # The least ratio that we aim for: on 15, on 18 as shipped, and on 18 with no ring.
-declare -A speed_goals=([sparse]='4 3.5 3' [random_keys]='4 2.6 1.8' [three_indexes]='1.8 1.8 1.3'
-    [freeze]='2 1.8 1.4' [mixed]='2.5 2 1.4')
+declare -A speed_goals=([purge]='8 5 5' [sparse]='6 4 4' [random_keys]='4.5 2.6 2'
+    [three_indexes]='2.5 2.2 1.8' [freeze]='2.2 1.8 2' [mixed]='3 2 1.6')
 
 use_workload() { use_template "$1" "$(scaled "${workload_rows[$1]}")"; }
 
@@ -41,6 +41,8 @@ section_durable() {
         use_workload "$name"
         race "$(core_vacuum)" "$(our_vacuum)"
         record_pairs "$name" ms core_ms our_ms 1..
+        record_pairs "$name" 'read, MB' core_read our_read
+        record_pairs "$name" 'data written, MB' core_written our_written
         # 15% less WAL.
         wal_goal=
         [[ $name != three_indexes && $name != random_keys ]] || wal_goal=1.18..

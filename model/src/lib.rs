@@ -4,6 +4,7 @@ pub mod inspect;
 pub mod layout;
 pub mod pattern;
 pub mod policy;
+pub mod search;
 pub mod statistics;
 pub mod survey;
 pub mod team;

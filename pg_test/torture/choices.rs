@@ -10,7 +10,7 @@ pub type Table = (&'static str, u32);
 /// change and leaves split in the middle of a step, however short the step is.
 const TURN: u32 = 1;
 
-const POINTS: [&str; 14] = [
+const POINTS: &[&str] = &[
     "cutoffs",
     "planned",
     "worker_start",
@@ -19,6 +19,8 @@ const POINTS: [&str; 14] = [
     "index",
     "btree_page@5",
     "btree_finish",
+    "search_page@3",
+    "search_done",
     "indexes_done",
     "reap_page@3",
     "index_cleanup",
@@ -70,7 +72,7 @@ pub fn vacuum(dice: &mut Dice, tables: &[Table]) -> String {
         arguments += &format!(", first_block => {first}, last_block => {last}");
     }
     match dice.below(8) {
-        0..3 => format!("SELECT * FROM vacuum_ext.vacuum({arguments})"),
+        0..3 => format!("SELECT * FROM vacuum_ext.vacuum({arguments}, \"verbose\" => true)"),
         3..6 => format!("CALL vacuum_ext.run({arguments})"),
         6 => intercepted(dice, table),
         _ => window(dice, table),
@@ -100,27 +102,31 @@ fn window(dice: &mut Dice, table: &str) -> String {
 /// Ends a participant at some point of the next vacuum, if it gets there.
 pub fn fault(dice: &mut Dice, action: &str) -> String {
     let who = dice.pick(&["", "", "leader/", "worker/"]);
-    format!("{who}{}={action}", dice.pick(&POINTS))
+    format!("{who}{}={action}", dice.pick(POINTS))
 }
 
 pub fn settings(dice: &mut Dice, faults: &str) -> String {
     let waits = dice.pick(&[
         &[][..],
         &["btree_page", "btree_finish"],
+        &["search_page", "search_done"],
         &["scan_page", "reap_page"],
         &["cutoffs", "planned", "scan_done", "index", "indexes_done", "truncate"],
     ]);
     let waits: String = waits.iter().map(|point| format!("{point}=wait({TURN}), ")).collect();
     // A round of index work for each range of blocks.
     let rounds = dice.pick(&["", "", "tiny_dead_set=on, "]);
+    // The tables are too small for either to be chosen.
+    let searches = dice.pick(&["", "search_all=on, ", "search_all=on, "]);
+    let postpones = dice.pick(&["", "postpone_all=on, ", "postpone_all=on, "]);
     format!(
-        "{INTERCEPT}; SET vacuum_ext.inject = '{waits}{rounds}{faults}';
+        "{INTERCEPT}; SET vacuum_ext.inject = '{waits}{rounds}{searches}{postpones}{faults}';
          SET min_parallel_index_scan_size = {}; SET min_parallel_table_scan_size = 0;
          SET vacuum_freeze_min_age = {}; SET vacuum_freeze_table_age = {};
          SET vacuum_multixact_freeze_min_age = {}",
         dice.pick(&[0, 0, 0, 64]),
         dice.pick(&[0, 20, 50_000_000]),
-        dice.pick(&[100, 150_000_000]),
+        dice.pick(&[100, 150_000_000, 150_000_000]),
         dice.pick(&[0, 5_000_000]),
     )
 }

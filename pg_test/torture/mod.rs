@@ -2,7 +2,7 @@
 //!
 //! | Variable | Meaning |
 //! |---|---|
-//! | `VACUUM_EXT_TORTURE_SECONDS` | No round starts after this time. |
+//! | `VACUUM_EXT_TORTURE_SECONDS` | No round starts after this time, once every path has been taken. |
 //! | `VACUUM_EXT_TORTURE_SEED` | Fixes what each actor tries. |
 
 mod choices;
@@ -54,10 +54,13 @@ struct Totals {
     vacuums: AtomicU64,
     jobs: AtomicU64,
     interrupted: AtomicU64,
-    // These three come from reports, which only `vacuum` returns.
+    // These six come from reports, which only `vacuum` returns.
     stopped: AtomicU64,
     several_passes: AtomicU64,
     truncated: AtomicU64,
+    searched: AtomicU64,
+    fell_short: AtomicU64,
+    postponed: AtomicU64,
     /// What each writer has been told is committed.
     commits: [AtomicU64; WRITERS],
 }
@@ -66,12 +69,15 @@ impl fmt::Display for Totals {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Totals { rounds, crashes, standby_crashes, vacuums, jobs, interrupted, .. } = self;
         let Totals { stopped, several_passes, truncated, commits, .. } = self;
+        let Totals { searched, fell_short, postponed, .. } = self;
         let commits: u64 = commits.iter().map(|count| count.load(SeqCst)).sum();
         write!(
             f,
             "{rounds:?} rounds, {crashes:?} crashes, {vacuums:?} vacuums \
              (at least {stopped:?} stopped early, {several_passes:?} with several index passes, \
-             {truncated:?} truncating), {jobs:?} maintain jobs, \
+             {truncated:?} truncating, {searched:?} with a search that succeeded, \
+             {fell_short:?} with one that fell short, {postponed:?} pruning in Reap), \
+             {jobs:?} maintain jobs, \
              {interrupted:?} more cancelled or ended, \
              {standby_crashes:?} standby crashes, {commits} commits"
         )
@@ -127,7 +133,10 @@ fn writers_vacuums_and_crashes_lose_no_row() {
         replica.run("CHECKPOINT");
 
         totals.rounds.store(round, SeqCst);
-        if start.elapsed() >= duration {
+        let paths = [&totals.searched, &totals.fell_short, &totals.postponed];
+        let has_covered = paths.iter().all(|count| count.load(SeqCst) > 0);
+        assert!(has_covered || round < 40, "a path has not been taken: {totals}");
+        if start.elapsed() >= duration && has_covered {
             break;
         }
         if reported.elapsed() >= REPORT_EVERY {

@@ -201,6 +201,16 @@ impl Round<'_> {
         self.totals.vacuums.fetch_add(1, SeqCst);
         self.totals.stopped.fetch_add(any(|row| row.text("outcome") != "done"), SeqCst);
         self.totals.several_passes.fetch_add(any(|row| row.int("index_rounds") > 1), SeqCst);
+        self.totals
+            .searched
+            .fetch_add(any(|row| row.text("reason").contains("by a search")), SeqCst);
+        self.totals
+            .fell_short
+            .fetch_add(any(|row| row.text("reason").contains("fell short")), SeqCst);
+        let postpones = |row: &Row| {
+            row.get("details").is_some_and(|details| !details.contains("\"pages_postponed\": 0"))
+        };
+        self.totals.postponed.fetch_add(any(postpones), SeqCst);
         self.totals.truncated.fetch_add(any(|row| row.int("pages_truncated") > 0), SeqCst);
     }
 

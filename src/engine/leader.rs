@@ -5,7 +5,7 @@ use super::plan::Plan;
 use super::report::Report;
 use super::steps::scan::{self, Scanned};
 use super::steps::unread::Unread;
-use super::steps::{choose, finish, indexes, reap};
+use super::steps::{choose, finish, freeze, indexes, reap};
 use super::team::run::{Leader, Run};
 use crate::pg::heap::VacuumHeap;
 use crate::pg::index::Index;
@@ -30,6 +30,7 @@ pub fn vacuum(heap: &VacuumHeap, indexes: Vec<Index>, options: &Options, past: &
 /// A round ends when the dead set is full, or the scan is over.
 fn rounds(leader: &mut Leader) -> Result<(), Stop> {
     loop {
+        choose::lead_postponement(leader);
         let scanned = scan::lead(leader);
         let decision = choose::lead(leader, scanned);
         if let Some(proof) = indexes::lead_deletion(leader, &decision)? {
@@ -37,7 +38,9 @@ fn rounds(leader: &mut Leader) -> Result<(), Stop> {
         }
         leader.end_round();
         if scanned != Scanned::UntilFull {
-            return indexes::lead_cleanup(leader);
+            indexes::lead_cleanup(leader)?;
+            freeze::lead(leader);
+            return Ok(());
         }
     }
 }

@@ -11,10 +11,13 @@ use crate::pg::process::lock::{Lock, Wait};
 use crate::pg::process::server::Server;
 use crate::pg::runtime::error::{Code, Error};
 use crate::pg::runtime::inject;
+use crate::pg::runtime::settings::{POSTPONE_PRUNING, SEARCH_BTREES, SPLIT_BTREES};
 use crate::pg::stats::aging;
 use model::Block;
 use model::layout::xid::Cutoffs;
+use model::policy::eager::Allowance;
 use model::policy::past::{IndexNow, Past};
+use model::policy::search::{self, Prospect};
 use model::policy::strategy::IndexCleanup;
 use model::team::ranges::{self, Planner, Skipping};
 use std::ops::Range;
@@ -25,6 +28,8 @@ const FIRST_WORKER_FACTOR: u64 = 2;
 /// A throttle that sleeps this long for a page of typical cost leaves workers nothing to gain.
 const THROTTLE_BOUND_MS: f64 = 0.05;
 const TYPICAL_PAGE_COST: f64 = 22.0;
+/// A second write of fewer pages than this is not worth a change of method.
+const FEWEST_TO_POSTPONE: u64 = 1024;
 
 pub struct Plan<'h> {
     pub heap: &'h Heap,
@@ -74,11 +79,15 @@ impl<'h> Plan<'h> {
         indexes: Vec<Index>,
         cutoffs: impl FnOnce() -> (Cutoffs, bool),
     ) -> Self {
-        let started = Instant::now();
+        let (started, server) = (Instant::now(), Server::now());
         let sized = |index: Index| {
             let is_plain_btree = index.is_btree() && !index.is_partial();
-            let now = IndexNow { filenode: index.filenode(), pages: index.pages(), is_plain_btree };
-            (index, now)
+            let (filenode, pages) = (index.filenode(), index.pages());
+            let search = match is_plain_btree && is_searchable(&index, pages, &server) {
+                true => past.searches_of(filenode).prospect(heap.vacuums()),
+                false => Prospect::Never,
+            };
+            (index, IndexNow { filenode, pages, is_plain_btree, search })
         };
         let mut indexes: Vec<_> = indexes.into_iter().map(sized).collect();
         indexes.sort_by_key(|(_, size)| std::cmp::Reverse(size.pages));
@@ -102,7 +111,7 @@ impl<'h> Plan<'h> {
             heap,
             options: *options,
             past,
-            server: Server::now(),
+            server,
             started,
             indexes,
             index_cleanup: options.index_cleanup.unwrap_or_else(|| heap.index_cleanup()),
@@ -128,6 +137,35 @@ impl<'h> Plan<'h> {
         self.indexes.iter().map(|(_, size)| u64::from(size.pages)).sum()
     }
 
+    /// What one bulk delete of each index is expected to read.
+    pub fn index_pages_to_read(&self, stub_pages: u64) -> u64 {
+        self.indexes.iter().map(|(_, index)| index.pages_to_read(stub_pages, self.pages)).sum()
+    }
+
+    /// Whether Scan may leave pages unpruned. Reap may never come, and those pages then keep their
+    /// dead tuples and old IDs: so not if the run must freeze, or is likely to be stopped.
+    pub fn may_postpone(&self) -> bool {
+        POSTPONE_PRUNING.get()
+            && !self.indexes.is_empty()
+            && !self.aggressive
+            && self.options.deadline.is_none()
+            && !self.server.has_timeout
+            && !self.past.is_unfinished
+            && !self.server.snapshots_can_expire
+    }
+
+    /// Whether a page that Scan dirties may be evicted, or meet a checkpoint, before Reap.
+    pub fn would_write_twice(&self) -> bool {
+        let between_checkpoints = self.server.max_wal_kb / 8 / 4;
+        let lasting = u64::from(self.options.pages_to_keep(&self.server)).min(between_checkpoints);
+        u64::from(self.reads.to_scan) > lasting.max(FEWEST_TO_POSTPONE)
+    }
+
+    pub fn eager_freezing(&self) -> Allowance {
+        let rate = self.heap.eager_failure_rate();
+        Allowance::new(rate, self.pages, self.reads.skipped_visible, &self.cutoffs)
+    }
+
     /// How many workers a step over `pages` pages should have: one more for each doubling.
     pub fn workers_for(&self, pages: u64) -> u32 {
         let server = &self.server;
@@ -149,6 +187,16 @@ impl<'h> Plan<'h> {
     /// For the largest step that the run may come to.
     pub fn workers(&self) -> u32 {
         let indexes = if self.reads.to_scan > 0 { self.index_pages() } else { 0 };
-        self.workers_for(u64::from(self.reads.to_scan).max(indexes))
+        let heap = self.reads.to_scan.max(self.eager_freezing().successes);
+        self.workers_for(u64::from(heap).max(indexes))
     }
+}
+
+fn is_searchable(btree: &Index, pages: Block, server: &Server) -> bool {
+    let is_large = search::is_large_enough(pages, server.shared_buffers_kb / 8);
+    (is_large || inject::is_on("search_all"))
+        && SEARCH_BTREES.get()
+        && SPLIT_BTREES.get()
+        && btree.is_valid()
+        && !btree.is_temp()
 }

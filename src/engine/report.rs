@@ -11,6 +11,7 @@ use crate::pg::process::watch::Stop;
 use model::Block;
 use model::layout::xid::Horizon;
 use model::policy::past::LastRun;
+use model::policy::search::Record;
 use model::policy::strategy::Strategy;
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -83,6 +84,9 @@ pub struct Report {
     /// See `Past`.
     #[serde(skip)]
     pub index_pages_to_recycle: u32,
+    /// See `Past`.
+    #[serde(skip)]
+    pub searches: Vec<Record>,
     /// For the next run's strategy, if this one saw the whole table.
     #[serde(skip)]
     pub last_run: Option<LastRun>,
@@ -99,6 +103,8 @@ pub struct Details {
     aggressive: bool,
     failsafe: bool,
     dead_set_bytes: usize,
+    /// Heap pages that Scan left for Reap to prune.
+    pages_postponed: u64,
     steps: BTreeMap<&'static str, StepDetails>,
     /// Slowest first.
     indexes: Vec<IndexDetails>,
@@ -120,7 +126,10 @@ struct IndexDetails {
     #[serde(serialize_with = "tenths")]
     elapsed_ms: f64,
     pages: u32,
+    pages_read: u64,
     bulk_deletes: u32,
+    searches: u32,
+    failed_searches: u32,
     tuples_removed: u64,
     pages_deleted: u32,
 }
@@ -146,12 +155,15 @@ impl Report {
             outcome: totals.stop.map_or(Outcome::Done, Outcome::from),
             strategy: decision.map(|decision| decision.strategy),
             workers: totals.workers,
-            pages_scanned: scan_counts.pages,
+            pages_scanned: scan_counts.pages + scan_counts.eager_pages,
             tuples_removed: scan_counts.removed,
             elapsed_ms: (plan.started.elapsed().as_secs_f64() * 1e3).round() as u64,
             next_block: Some(totals.done_to).filter(|&block| block < plan.blocks.end),
             pages: plan.pages,
-            pages_skipped_visible: plan.reads.skipped_visible,
+            pages_skipped_visible: plan
+                .reads
+                .skipped_visible
+                .saturating_sub(scan_counts.eager_pages),
             pages_skipped_frozen: plan.reads.skipped_frozen,
             tuples_frozen: scan_counts.frozen,
             tuples_live: scan_counts.live,
@@ -167,6 +179,7 @@ impl Report {
             ends_pass: finished.ends_pass,
             last_run: finished.last_run,
             index_pages_to_recycle: finished.index_pages_to_recycle,
+            searches: finished.searches,
             usage: total.usage,
             delay_ms: total.delay_ms.round() as u64,
             reason: decision.map(|decision| decision.reason.clone()).unwrap_or_default(),
@@ -228,7 +241,22 @@ fn remarks(plan: &Plan, totals: &RunTotals, details: &Details) -> impl Iterator<
     let serial = asked_for_workers.then(|| plan.serial_index()).flatten().map(|index| {
         format!("it had no workers, since index {} calls a parallel unsafe function", index.name())
     });
-    [stop, standby, pin, failsafe, held, serial, slowest].into_iter().flatten()
+    let names = |is_named: fn(&IndexDetails) -> bool| {
+        let named = details.indexes.iter().filter(|index| is_named(index));
+        let mut names: Vec<_> = named.map(|index| index.name.as_str()).collect();
+        names.sort_unstable();
+        (!names.is_empty()).then(|| names.join(", "))
+    };
+    let searched = names(|index| index.searches > 0)
+        .map(|names| format!("it found the entries in {names} by a search"));
+    let fell_short = names(|index| index.failed_searches > 0)
+        .map(|names| format!("it read all of {names} after a search fell short"));
+    let eager = (totals.scan_counts.eager_pages > 0).then(|| {
+        format!("it read {} all-visible pages to freeze them early", totals.scan_counts.eager_pages)
+    });
+    [stop, standby, pin, failsafe, held, searched, fell_short, eager, serial, slowest]
+        .into_iter()
+        .flatten()
 }
 
 impl Details {
@@ -246,7 +274,10 @@ impl Details {
                 name: index.name().into(),
                 elapsed_ms: result.elapsed_ms,
                 pages: size.pages,
+                pages_read: result.pages_read,
                 bulk_deletes: result.bulk_deletes,
+                searches: result.searches,
+                failed_searches: result.failed_searches,
                 tuples_removed: result.stats.map_or(0, |stats| stats.tuples_removed as u64),
                 pages_deleted: result.stats.map_or(0, |stats| stats.pages_newly_deleted),
             })
@@ -256,6 +287,7 @@ impl Details {
             aggressive: plan.aggressive,
             failsafe: totals.failsafe,
             dead_set_bytes: totals.dead_set_bytes,
+            pages_postponed: totals.scan_counts.postponed_pages,
             steps: steps.collect(),
             indexes,
         }

@@ -2,7 +2,7 @@
 //!
 //! Stands in for `parallel_vacuum_main`.
 
-use super::steps::{indexes, reap, scan};
+use super::steps::{freeze, indexes, reap, scan};
 use super::team::participant::Participant;
 use super::team::shared_state::SharedState;
 use super::team::step::Step;
@@ -47,9 +47,14 @@ fn main(area: Area, number: usize) {
         me.account(|step_counts| match step {
             Step::Scan => scan::scan_ranges(&me, dead, step_counts),
             Step::Indexes => indexes::delete(&me, dead, step_counts),
-            Step::Reap { proof } => reap::reap_ranges(&me, dead, proof, step_counts),
+            Step::Reap { proof, prunes } => {
+                reap::reap_ranges(&me, dead, (proof, prunes), step_counts)
+            }
             Step::Cleanup { heap_rows, is_estimate } => {
                 indexes::clean_up(&me, heap_rows, is_estimate)
+            }
+            Step::Freeze { blocks, failures_per_region } => {
+                freeze::regions(&me, blocks.0..blocks.1, failures_per_region, step_counts)
             }
         });
         drop(words);

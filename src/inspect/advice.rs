@@ -203,6 +203,7 @@ impl<'a> Advisor<'a> {
                 scan_counts.removed, gain.improved_pages, gain.modified_pages
             ),
         }];
+        clauses.extend(choose::search_clause(plan, scan_counts, &decision).filter(|_| is_due));
         clauses.extend(chores.into_iter().map(|chore| chore.clause));
         if age.can_advance || age.is_held {
             clauses.push(format!("{}, it needs freezing", age_clause(&age)));

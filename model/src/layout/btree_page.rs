@@ -20,7 +20,7 @@ pub const ALT_TID: u16 = 0x2000;
 pub const IS_POSTING: u16 = 0x2000;
 pub const POSTING_COUNT: u16 = 0x0fff;
 pub const MAX_ENTRIES: usize = 408;
-const TID_SIZE: usize = 6;
+pub(super) const TID_SIZE: usize = 6;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -50,7 +50,7 @@ impl BtreePage<'_> {
     }
 
     /// All but the rightmost page start with a high key, which points to no row.
-    fn high_keys(self) -> usize {
+    pub(super) fn high_keys(self) -> usize {
         usize::from(self.right_sibling().is_some())
     }
 
@@ -124,7 +124,7 @@ impl Lookup<'_> {
 
 /// A TID stores the high half of its block number first.
 #[inline(always)]
-fn block_of(tid: &[u8]) -> Block {
+pub(super) fn block_of(tid: &[u8]) -> Block {
     u32_at(tid, 0).rotate_left(16)
 }
 
@@ -189,7 +189,7 @@ impl Deletions {
 }
 
 /// The entry's own TID holds the position and the length of its list.
-fn posting_list<'a>(
+pub(super) fn posting_list<'a>(
     page: Page<'a>,
     item: Item,
     head: &[u8],

@@ -1,5 +1,6 @@
 //! The bytes of pages, maps and IDs, and of the set of dead items.
 
+pub mod btree_entries;
 pub mod btree_page;
 pub mod dead_set;
 pub mod heap_page;

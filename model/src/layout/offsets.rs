@@ -33,6 +33,16 @@ impl Offsets {
         self.len += 1;
     }
 
+    pub fn retain(&mut self, mut keeps: impl FnMut(Offset) -> bool) {
+        let mut len = 0;
+        for at in 0..self.len {
+            let offset = self.items[at];
+            self.items[len] = offset;
+            len += usize::from(keeps(offset));
+        }
+        self.len = len;
+    }
+
     /// Replaces the list with the offsets of the items that are `wanted`, without branching:
     /// which tuples of a page are dead is unpredictable. Work the answers out beforehand, since
     /// each one decides where the next store goes and so holds up the loads that follow.

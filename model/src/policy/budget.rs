@@ -44,6 +44,11 @@ impl Pace {
         backlog.index_pages as f64 * (self.work + self.read) + dirtied as f64 * self.dirty
     }
 
+    /// Indexes and Reap.
+    pub fn rest(self, backlog: Backlog) -> f64 {
+        self.index_pass(backlog) + self.heap_pages(backlog.stub_pages)
+    }
+
     /// The time to keep back from a budget of `budget_ms` for Indexes and Reap.
     pub fn reserve(self, backlog: Backlog, budget_ms: f64) -> f64 {
         if backlog.stubs == 0 {

@@ -2,7 +2,9 @@
 
 pub mod aging;
 pub mod budget;
+pub mod eager;
 pub mod past;
+pub mod search;
 pub mod staleness;
 pub mod strategy;
 pub mod throttle;

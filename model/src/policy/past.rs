@@ -1,5 +1,6 @@
 //! What earlier runs on a heap have left for the next one to go by. Its fields are stored by name.
 
+use super::search::{self, Prospect, Record};
 use serde::{Deserialize, Serialize};
 
 /// Work that has been put off this many times running is done the next time.
@@ -23,11 +24,19 @@ pub struct Past {
     /// Deleted index pages that only another cleanup makes reusable. A B-tree counts its own.
     #[serde(default)]
     pub index_pages_to_recycle: u32,
+    /// Of the B-trees that have been searched.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub searches: Vec<Record>,
 }
 
 impl Past {
     pub fn has_waited_enough(&self) -> bool {
         self.put_off >= MOST_PUT_OFF
+    }
+
+    pub fn searches_of(&self, filenode: u32) -> Record {
+        let known = self.searches.iter().find(|record| record.filenode == filenode);
+        known.copied().unwrap_or(Record { filenode, ..Record::default() })
     }
 }
 
@@ -84,6 +93,17 @@ pub struct IndexNow {
     pub pages: u32,
     /// A B-tree with no predicate. Only of those do we know what dead entries cost.
     pub is_plain_btree: bool,
+    pub search: Prospect,
+}
+
+impl IndexNow {
+    /// How many of its pages a bulk delete is expected to read.
+    pub fn pages_to_read(self, stub_pages: u64, heap_pages: u32) -> u64 {
+        match self.search == Prospect::Good && search::are_few_enough(stub_pages, heap_pages) {
+            true => search::expected_pages(self.pages, stub_pages, heap_pages),
+            false => self.pages.into(),
+        }
+    }
 }
 
 impl LastRun {

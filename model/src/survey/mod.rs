@@ -56,7 +56,7 @@ pub struct Survey {
     verdicts: [Verdict; SLOTS],
     young: (Horizon, Xid),
     pub found: Findings,
-    /// Tuples that pruning would remove.
+    /// Tuples that pruning would remove, in order.
     pub dead: Offsets,
     /// Line pointers that are LP_DEAD already, in no particular order.
     pub stubs: Offsets,

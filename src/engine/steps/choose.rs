@@ -5,16 +5,65 @@
 use super::scan::Scanned;
 use crate::engine::plan::Plan;
 use crate::engine::team::run::Leader;
+use crate::engine::team::shared_state::Approach;
 use crate::engine::team::totals::{RunTotals, ScanCounts};
 use crate::pg::index::Index;
+use crate::pg::runtime::inject;
 use model::policy::past::{IndexNow, LastRun, Spread};
-use model::policy::strategy::{self, Decision, Facts};
+use model::policy::search::{self, Prospect, Record, Tries};
+use model::policy::strategy::{self, Decision, Facts, Strategy};
 
 pub(in crate::engine) fn lead(leader: &mut Leader, scanned: Scanned) -> Decision {
     let failsafe = leader.check_failsafe();
     let partial = scanned != Scanned::Everything || leader.totals.index_rounds > 0;
     let decision = decide(leader.plan, &leader.totals.scan_counts, (failsafe, partial));
     leader.totals.decision.insert(decision).clone()
+}
+
+/// Says from when on this round's scan may leave pruning to Reap. That commits the run to Reap, so
+/// it must be what the strategy would choose anyway.
+pub(in crate::engine) fn lead_postponement(leader: &Leader) {
+    let (plan, is_forced) = (leader.plan, inject::is_on("postpone_all"));
+    let after = || {
+        // Stubs on this few pages are bypassed only if they are all that the table has.
+        let is_certain = leader.me.shared.params.reap_is_certain;
+        let is_partial = leader.totals.index_rounds > 0 || !plan.covers_table();
+        let fewest = strategy::fewest_stub_pages(plan.pages);
+        let stubs = plan.heap.dead_rows().max(fewest);
+        let guess = ScanCounts { stubs, stub_pages: fewest, ..ScanCounts::default() };
+        let reaps = decide(plan, &guess, (false, is_partial)).strategy == Strategy::Complete;
+        reaps.then_some(if is_certain || is_partial || is_forced { 0 } else { fewest })
+    };
+    let is_due = plan.may_postpone() && (plan.would_write_twice() || is_forced);
+    leader.me.shared.control.postpones_after.set(is_due.then(after).flatten());
+}
+
+/// Says which B-trees are to be searched for this round's stubs.
+pub(in crate::engine) fn lead_approaches(leader: &Leader) {
+    let (plan, room) = (leader.plan, leader.monitor.room_for_full_pass());
+    let is_forced = inject::is_on("search_all");
+    let are_few = search::are_few_enough(leader.round().1, plan.pages) || is_forced;
+    for ((_, index), slot) in plan.indexes.iter().zip(leader.me.shared.indexes) {
+        slot.approach.set(match index.search {
+            Prospect::Never => Approach::FullPass,
+            _ if !are_few => Approach::FullPass,
+            search if !search.affords_full_pass(room) => Approach::SearchAnyway,
+            Prospect::LastResort if !is_forced => Approach::FullPass,
+            _ => Approach::Search,
+        });
+    }
+}
+
+/// What `explain` says of the B-trees that a run would search.
+pub fn search_clause(plan: &Plan, scan_counts: &ScanCounts, decision: &Decision) -> Option<String> {
+    let (stub_pages, chosen) = (scan_counts.stub_pages, plan.indexes.iter().zip(&decision.indexes));
+    let is_tried = |search| matches!(search, Prospect::Untried | Prospect::Good);
+    let tried = chosen.filter(|&((_, now), &is_chosen)| is_chosen && is_tried(now.search));
+    let names: Vec<_> = tried.map(|((index, _), _)| index.name()).collect();
+    let (to_read, all) = (plan.index_pages_to_read(stub_pages), plan.index_pages());
+    let gain = (to_read < all).then(|| format!(", and read about {to_read} of {all} index pages"));
+    (stub_pages > 0 && search::are_few_enough(stub_pages, plan.pages) && !names.is_empty())
+        .then(|| format!("it would search {}{}", names.join(", "), gain.unwrap_or_default()))
 }
 
 /// The decision for a scan that found `scan_counts`, or is expected to.
@@ -45,6 +94,7 @@ pub fn decide(
         indexes: &indexes,
         last_run: plan.past.last_run.as_ref(),
         has_waited_enough: plan.past.has_waited_enough(),
+        has_postponed: scan_counts.postponed_pages > 0,
     })
 }
 
@@ -77,4 +127,18 @@ pub(in crate::engine) fn remember(plan: &Plan, totals: &RunTotals, live_rows: u6
         before.unwrap_or(&nothing).carry(*now, is_clean, spread, &mut next);
     }
     next
+}
+
+/// What any run leaves for the next, of the B-trees that have ever been searched.
+pub(in crate::engine) fn remember_searches(plan: &Plan, totals: &RunTotals) -> Vec<Record> {
+    let records = plan.indexes.iter().zip(&totals.indexes).map(|((_, now), result)| {
+        let record = plan.past.searches_of(now.filenode).after(Tries {
+            successes: result.searches,
+            failures: result.failed_searches,
+            full_passes: result.bulk_deletes - result.searches,
+        });
+        // Entries have gone whose stubs stay, so the next window must keep time for a full pass.
+        Record { has_succeeded: record.has_succeeded && !totals.stopped_in_indexes, ..record }
+    });
+    records.filter(|record| record.has_succeeded || record.failures > 0).collect()
 }

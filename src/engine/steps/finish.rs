@@ -13,6 +13,7 @@ use crate::pg::stats::progress::{Phase, Progress};
 use crate::pg::stats::relstats;
 use model::layout::xid::Horizon;
 use model::policy::past::LastRun;
+use model::policy::search::Record;
 use model::statistics::{Size, Statistics};
 
 /// As for a B-tree in core: deleted pages are worth a scan once they are this part of an index.
@@ -26,6 +27,7 @@ pub struct Finished {
     pub ends_pass: bool,
     pub last_run: Option<LastRun>,
     pub index_pages_to_recycle: u32,
+    pub searches: Vec<Record>,
 }
 
 pub fn finish(
@@ -64,7 +66,7 @@ pub fn finish(
         None => heap.recorded_size(),
     };
     let evidence = evidence(plan, totals);
-    let unchanged = plan.covers_table() && plan.reads.to_scan == 0;
+    let unchanged = plan.covers_table() && plan.reads.to_scan == 0 && scan_counts.eager_pages == 0;
     let statistics = Statistics {
         size,
         map: if unchanged { plan.reads.map } else { visibility_map::count(heap, 0..plan.pages) },
@@ -85,6 +87,7 @@ pub fn finish(
         ends_pass,
         last_run: saw_table.then(|| choose::remember(plan, totals, size.rows as u64)),
         index_pages_to_recycle: pages_to_recycle(plan, totals),
+        searches: choose::remember_searches(plan, totals),
     }
 }
 
@@ -103,7 +106,8 @@ fn evidence(plan: &Plan, totals: &RunTotals) -> Option<Horizon> {
     if plan.options.first_block > 0 {
         horizon.merge(plan.options.evidence?);
     }
-    totals.scan_counts.horizon.into_iter().for_each(|found| horizon.merge(found));
+    let found = [totals.scan_counts.horizon, totals.scan_counts.postponed_horizon];
+    found.into_iter().flatten().for_each(|found| horizon.merge(found));
     (plan.reads.skipped_visible == 0).then_some(horizon)
 }
 

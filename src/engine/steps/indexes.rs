@@ -3,7 +3,8 @@
 //! Stands in for `lazy_vacuum_all_indexes`, `lazy_cleanup_all_indexes` and
 //! `parallel_vacuum_process_all_indexes`.
 
-use super::{btree, choose};
+use super::btree::{search, sweep};
+use super::choose;
 use crate::engine::team::participant::Participant;
 use crate::engine::team::run::Leader;
 use crate::engine::team::shared_state::{IndexSlot, Task};
@@ -29,6 +30,7 @@ pub fn lead_deletion(leader: &mut Leader, decision: &Decision) -> Result<Option<
     if leader.round().0 == 0 || !decision.indexes.contains(&true) {
         return Ok(None);
     }
+    choose::lead_approaches(leader);
     lead(leader, Step::Indexes, delete, |at, index| {
         decision.indexes[at].then(|| index.worker_may_delete() && is_portable(index))
     })?;
@@ -102,17 +104,18 @@ fn lead(
 }
 
 pub fn delete(me: &Participant, dead: DeadSet, step_counts: &mut StepCounts) {
-    take_each(me, true, |at, pass| {
+    take_each(me, true, |at, mut pass| {
         inject::point("index", at as u32);
         let (slot, index) = (&me.shared.indexes[at], me.indexes[at]);
         let (stats, receipt) = match &slot.split {
-            Some(split) => btree::own(me, (index, slot, split), dead, pass, step_counts),
+            Some(split) => search::attempt(me, (index, slot), dead, &mut pass, step_counts)
+                .unwrap_or_else(|| sweep::own(me, (index, slot, split), dead, pass, step_counts)),
             None => delete_whole(me, (index, slot), dead, pass, step_counts),
         };
         slot.result.update(|result| result.receipt = Some(receipt));
         stats
     });
-    btree::help(me, dead, step_counts);
+    sweep::help(me, dead, step_counts);
 }
 
 fn delete_whole(
@@ -144,7 +147,9 @@ fn delete_whole(
     });
     slot.note_run(longest_run);
     gauge.fetch_add(u64::from(slot.pages) - shown, Relaxed);
-    step_counts.effort.pages += pages_read();
+    let pages = pages_read();
+    step_counts.effort.pages += pages;
+    slot.result.update(|result| result.pages_read += pages);
     result
 }
 
@@ -182,6 +187,8 @@ fn take_each(me: &Participant, deletes: bool, mut work: impl FnMut(usize, Pass) 
             result.elapsed_ms += elapsed_ms;
         });
         slot.task.set(Task::Done);
+        // Those who came to help with a B-tree that was searched instead are still waiting.
+        me.shared.control.signal.wake_all();
         me.show_index(None);
     }
 }

@@ -1,4 +1,5 @@
-//! Reap: frees the dead set's line pointers, now that no index points to them.
+//! Reap: frees the dead set's line pointers, now that no index points to them. It first prunes the
+//! pages that Scan has left to it.
 //!
 //! Stands in for `lazy_vacuum_heap_rel` and `lazy_vacuum_heap_page`.
 
@@ -8,24 +9,30 @@ use crate::engine::team::participant::Participant;
 use crate::engine::team::run::Leader;
 use crate::engine::team::step::Step;
 use crate::engine::team::totals::StepCounts;
-use crate::pg::heap::prune::Pruner;
+use crate::pg::heap::prune::{Pruner, Surveyed};
 use crate::pg::heap::reapable::Reapable;
 use crate::pg::heap::visibility_map::MapPin;
 use crate::pg::process::watch::Stop;
 use crate::pg::runtime::error::{Error, Place};
 use crate::pg::runtime::inject;
+use crate::pg::storage::buffer::Writable;
 use crate::pg::storage::reader::Reader;
 use model::layout::dead_set::DeadSet;
 use std::sync::atomic::Ordering::Relaxed;
 
 pub fn lead(leader: &mut Leader, proof: Reapable) -> Result<(), Stop> {
-    let (shared, (stubs, pages), before) = (leader.me.shared, leader.round(), leader.totals.reaped);
+    let (shared, (stubs, pages)) = (leader.me.shared, leader.round());
+    let (reaped, unpruned) = (leader.totals.reaped, leader.totals.unpruned);
     leader.recruit(pages);
     shared.control.reap_claims.reset(shared.ranges(), leader.lanes());
-    let unfinished =
-        leader.run(Step::Reap { proof }, |me, dead, counts| reap_ranges(me, dead, proof, counts));
-    let freed = leader.totals.reaped - before;
-    if freed == stubs {
+    let prunes = leader.totals.scan_counts.postponed_horizon.is_some();
+    let unfinished = leader.run(Step::Reap { proof, prunes }, |me, dead, counts| {
+        reap_ranges(me, dead, (proof, prunes), counts)
+    });
+    let (freed, passed) = (leader.totals.reaped - reaped, leader.totals.unpruned - unpruned);
+    if freed + if prunes { passed } else { 0 } == stubs {
+        // Reap has counted the IDs that stay on every one of those pages.
+        leader.totals.scan_counts.postponed_horizon = None;
         return Ok(());
     }
     // A stub that stays is harmless: the next run finds it again.
@@ -37,7 +44,13 @@ pub fn lead(leader: &mut Leader, proof: Reapable) -> Result<(), Stop> {
     Error::internal(format!("{freed} line pointers were freed instead of {stubs}")).raise()
 }
 
-pub fn reap_ranges(me: &Participant, dead: DeadSet, proof: Reapable, step_counts: &mut StepCounts) {
+/// With `prunes`, Scan has left pages unpruned.
+pub fn reap_ranges(
+    me: &Participant,
+    dead: DeadSet,
+    (proof, prunes): (Reapable, bool),
+    step_counts: &mut StepCounts,
+) {
     let (heap, params, control) = (me.heap, me.shared.params, me.shared.control);
     let (mut pruner, mut map) = (Pruner::new(heap, params.cutoffs), MapPin::new(heap));
     let (mut free_space, mut blocks) = (FreeSpace::new(heap), Vec::new());
@@ -61,15 +74,37 @@ pub fn reap_ranges(me: &Participant, dead: DeadSet, proof: Reapable, step_counts
             }
             let _place = Place(|| format!("While reaping block {block} of {}.", heap.name()));
             map.pin(block);
-            let (mut page, freed) = pruner.reap(pin.exclusive(), dead, proof);
-            update_map(heap, &mut page, &map, params.hints);
-            let bytes = page.locked().free_space();
-            drop(page);
+            let pruned = prunes.then(|| pin.try_cleanup()).flatten().map(|page| {
+                let mut page = pruner.survey(page);
+                let pruned = page.prune_and_freeze();
+                step_counts.scan_counts.removed += u64::from(pruned.removed);
+                step_counts.scan_counts.frozen += u64::from(pruned.frozen);
+                free(me, page, &map, (dead, proof), step_counts)
+            });
+            let bytes = pruned.unwrap_or_else(|| {
+                free(me, pruner.survey(pin.exclusive()), &map, (dead, proof), step_counts)
+            });
             free_space.record(block, bytes);
-            step_counts.reaped += freed as u64;
             step_counts.effort.pages += 1;
             control.gauges.reaped.fetch_add(1, Relaxed);
         }
     }
     free_space.publish();
+}
+
+/// Returns the page's free space.
+fn free(
+    me: &Participant,
+    mut page: Surveyed<impl Writable>,
+    map: &MapPin,
+    (dead, proof): (DeadSet, Reapable),
+    step_counts: &mut StepCounts,
+) -> usize {
+    let (freed, unpruned) = page.reap(dead, proof);
+    step_counts.reaped += freed as u64;
+    step_counts.unpruned += unpruned as u64;
+    step_counts.scan_counts.include(page.survey().found.horizon);
+    step_counts.scan_counts.include(page.survey().found.dead_horizon);
+    update_map(me.heap, &mut page, map, me.shared.params.hints);
+    page.locked().free_space()
 }

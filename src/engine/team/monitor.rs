@@ -19,6 +19,8 @@ const TICK: Duration = Duration::from_millis(2);
 /// `verbose` speaks after this long, and then at intervals that double up to the longest.
 const FIRST_MESSAGE: Duration = Duration::from_secs(1);
 const LONGEST_SILENCE: Duration = Duration::from_secs(30);
+/// Eager freezing leaves three times as much of the budget as it takes.
+const LEFT_PER_FREEZING: f64 = 3.0;
 
 pub struct Monitor<'a> {
     plan: &'a Plan<'a>,
@@ -26,6 +28,7 @@ pub struct Monitor<'a> {
     progress: &'a Progress,
     watch: &'a Watch,
     step: Cell<Step>,
+    step_began: Cell<Instant>,
     /// The index that the leader itself is at.
     own_index: Cell<Option<usize>>,
     amounts: Cell<Amounts>,
@@ -50,6 +53,7 @@ impl<'a> Monitor<'a> {
             progress,
             watch,
             step: Cell::default(),
+            step_began: Cell::new(plan.started),
             own_index: Cell::default(),
             amounts: Cell::new(Amounts { pages, dead_set_limit, ..Amounts::default() }),
             earlier_pages: Cell::default(),
@@ -60,10 +64,11 @@ impl<'a> Monitor<'a> {
 
     pub fn begin(&self, step: Step, index_rounds: u32, dead_set_bytes: usize) {
         self.step.set(step);
+        self.step_began.set(Instant::now());
         let (index_rounds, dead_set_bytes) = (index_rounds.into(), dead_set_bytes as u64);
         self.amounts.set(Amounts { index_rounds, dead_set_bytes, ..self.amounts.get() });
         self.progress.phase(match step {
-            Step::Scan => Phase::Scan,
+            Step::Scan | Step::Freeze { .. } => Phase::Scan,
             Step::Indexes => Phase::Indexes,
             Step::Reap { .. } => Phase::Reap,
             Step::Cleanup { .. } => Phase::Cleanup,
@@ -102,13 +107,10 @@ impl<'a> Monitor<'a> {
         if self.shared.control.failsafe.load(Relaxed) {
             self.watch.never_yield();
         }
-        if self.watch.stop().is_some() || (self.step.get() == Step::Scan && self.scan_is_late(now))
-        {
+        if self.watch.stop().is_some() || self.step_is_late(now) {
             self.shared.control.halt.store(true, Relaxed);
             // In an index, workers go on, and must keep to the throttle.
-            if self.shared.params.rate.is_on()
-                && matches!(self.step.get(), Step::Scan | Step::Reap { .. })
-            {
+            if self.shared.params.rate.is_on() && !self.step.get().is_in_indexes() {
                 watch::wake_workers();
             }
         }
@@ -146,7 +148,7 @@ impl<'a> Monitor<'a> {
         let mut pending = (self.plan.indexes.iter().zip(self.shared.indexes))
             .filter(|(_, slot)| !in_indexes || !matches!(slot.task.get(), Task::Skip | Task::Done));
         match self.step.get() {
-            Step::Cleanup { .. } => false,
+            Step::Cleanup { .. } | Step::Freeze { .. } => false,
             Step::Reap { .. } => true,
             _ => backlog.stubs == 0 || pending.all(|((index, _), _)| index.is_btree()),
         }
@@ -157,11 +159,12 @@ impl<'a> Monitor<'a> {
         if !self.shared.params.collects || self.shared.control.failsafe.load(Relaxed) {
             return Backlog::default();
         }
+        let stub_pages = gauges.stub_pages.load(Relaxed);
         Backlog {
             stubs: gauges.stubs.load(Relaxed),
-            stub_pages: gauges.stub_pages.load(Relaxed),
+            stub_pages,
             indexes: self.shared.indexes.len() as u64,
-            index_pages: self.plan.index_pages(),
+            index_pages: self.plan.index_pages_to_read(stub_pages),
         }
     }
 
@@ -171,21 +174,35 @@ impl<'a> Monitor<'a> {
         self.earlier_pages.get() + counts.iter().map(|count| count.load(Relaxed)).sum::<u64>()
     }
 
-    /// Whether the time that is left is needed for Indexes and Reap.
-    fn scan_is_late(&self, now: Instant) -> bool {
-        let Some(deadline) = self.plan.options.deadline else { return false };
-        let ms =
-            |from: Instant, to: Instant| to.saturating_duration_since(from).as_secs_f64() * 1e3;
+    fn pace(&self, now: Instant) -> Pace {
         let slept_ms = self.shared.control.gauges.delay_micros.load(Relaxed) as f64 / 1e3;
         let jobs = f64::from(commons::get().jobs());
         let charge = |usage: Usage| self.shared.params.rate.ms_for(usage.cost()) * jobs;
-        let pace = Pace {
+        Pace {
             work: (ms(self.plan.started, now) - slept_ms).max(0.0)
                 / self.pages_done().max(1) as f64,
             read: charge(Usage { buffer_reads: 1, buffer_hits: 1, ..Usage::default() }),
             dirty: charge(Usage { buffer_dirtied: 1, ..Usage::default() }),
-        };
-        pace.reserve(self.backlog(), ms(self.plan.started, deadline)) >= ms(now, deadline)
+        }
+    }
+
+    /// Whether the time that is left is needed for Indexes and Reap, or for other tables.
+    fn step_is_late(&self, now: Instant) -> bool {
+        let Some(deadline) = self.plan.options.deadline else { return false };
+        let (budget_ms, left_ms) = (ms(self.plan.started, deadline), ms(now, deadline));
+        match self.step.get() {
+            Step::Scan => self.pace(now).reserve(self.backlog(), budget_ms) >= left_ms,
+            Step::Freeze { .. } => ms(self.step_began.get(), now) * LEFT_PER_FREEZING >= left_ms,
+            _ => false,
+        }
+    }
+
+    /// How many times over the time that is left would do to read every index whole, and to reap.
+    pub fn room_for_full_pass(&self) -> f64 {
+        let Some(deadline) = self.plan.options.deadline else { return f64::INFINITY };
+        let whole = Backlog { index_pages: self.plan.index_pages(), ..self.backlog() };
+        let now = Instant::now();
+        ms(now, deadline) / self.pace(now).rest(whole)
     }
 
     /// Counts every page of every step alike, and takes the rest of the table to be like the start.
@@ -204,7 +221,7 @@ impl<'a> Monitor<'a> {
         // The server's view counts skipped pages as done, so scale to the table's size.
         let pages_scanned = (before.pages * scanned).checked_div(to_scan).unwrap_or(before.pages);
         let reaped_share = (pages_scanned * reaped).checked_div(backlog.stub_pages);
-        let in_indexes = matches!(self.step.get(), Step::Indexes | Step::Cleanup { .. });
+        let in_indexes = self.step.get().is_in_indexes();
         let tasks =
             || self.shared.indexes.iter().filter(|_| in_indexes).map(|slot| slot.task.get());
         Amounts {
@@ -221,4 +238,8 @@ impl<'a> Monitor<'a> {
             ..before
         }
     }
+}
+
+fn ms(from: Instant, to: Instant) -> f64 {
+    to.saturating_duration_since(from).as_secs_f64() * 1e3
 }

@@ -2,7 +2,6 @@
 
 use super::monitor::Monitor;
 use super::shared_state::SharedState;
-use super::step::Step;
 use super::totals::StepCounts;
 use crate::pg::heap::VacuumHeap;
 use crate::pg::index::Index;
@@ -117,8 +116,7 @@ impl<'a> Participant<'a> {
             control.hold.set(Some(hold));
             self.monitor.inspect(|monitor| monitor.tick(true));
             // An index goes on after a halt, until the leader's error ends it.
-            let stops =
-                self.is_halted() && matches!(control.step.get().0, Step::Scan | Step::Reap { .. });
+            let stops = self.is_halted() && !control.step.get().0.is_in_indexes();
             !stops && !self.check_failsafe()
         });
         control.hold.set(None);

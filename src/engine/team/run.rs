@@ -212,6 +212,9 @@ impl Leader<'_> {
 
     /// The dead set has been dealt with, or was not wanted.
     pub fn end_round(&mut self) {
+        let scan_counts = &mut self.totals.scan_counts;
+        // A later round's Reap will not visit these pages.
+        scan_counts.postponed_horizon.take().into_iter().for_each(|ids| scan_counts.include(ids));
         self.dead.clear();
         self.monitor.end_round();
         self.totals.done_to = self.totals.scanned_to;

@@ -12,7 +12,9 @@ use crate::pg::process::throttle::commons;
 use crate::pg::process::throttle::wal::{Hold, WalLimits};
 use crate::pg::runtime::settings::SPLIT_BTREES;
 use model::Block;
+use model::layout::visibility_map::GROUP_BLOCKS;
 use model::layout::xid::Cutoffs;
+use model::policy::search::Prospect;
 use model::policy::strategy::{self, IndexCleanup, Strategy};
 use model::policy::throttle::{Mode, Rate};
 use model::team::claims::Claims;
@@ -154,6 +156,11 @@ pub struct Control {
     pub hold: SharedCell<Option<Hold>>,
     /// How many more pages may stay in shared buffers for a later step.
     pub may_keep: AtomicU32,
+    /// Once this round has stubs on so many pages, Scan leaves pruning to Reap.
+    pub postpones_after: SharedCell<Option<u64>>,
+    /// Eager freezing's next region, and how many more pages it may freeze.
+    pub next_region: AtomicU32,
+    pub may_freeze: AtomicU32,
     pub scan_claims: Claims,
     pub reap_claims: Claims,
     pub deferred: SharedCell<Deferred>,
@@ -171,6 +178,9 @@ pointer_free!(Control {
     working,
     hold,
     may_keep,
+    postpones_after,
+    next_region,
+    may_freeze,
     scan_claims,
     reap_claims,
     deferred,
@@ -189,6 +199,18 @@ pub enum Task {
     Done,
 }
 pointer_free!(Task: Skip | ForAnyone | ForLeader | Opening | Taken | Done);
+
+/// How this round's entries are to be found in a B-tree.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Approach {
+    #[default]
+    FullPass,
+    /// Unless the index turns out to need a full pass for its deleted pages.
+    Search,
+    /// There is no time for a full pass.
+    SearchAnyway,
+}
+pointer_free!(Approach: FullPass | Search | SearchAnyway);
 
 /// What the participants have counted in one pass over a B-tree.
 #[derive(Clone, Copy, Default)]
@@ -212,17 +234,20 @@ pub struct Split {
     pub counts: SharedCell<LeafCounts>,
     /// Where its two bitmaps start among the marks, and the words in each.
     pub marks: (usize, usize),
+    /// A later run may only search it, and must then be able to find its deleted pages.
+    pub is_searchable: bool,
 }
-pointer_free!(Split { gate, claims, pass, counts, marks });
+pointer_free!(Split { gate, claims, pass, counts, marks, is_searchable });
 
 pub struct IndexSlot {
     pub oid: Oid,
     pub pages: Block,
     pub task: SharedCell<Task>,
+    pub approach: SharedCell<Approach>,
     pub result: SharedCell<IndexResult>,
     pub split: Option<Split>,
 }
-pointer_free!(IndexSlot { oid, pages, task, result, split });
+pointer_free!(IndexSlot { oid, pages, task, approach, result, split });
 
 impl IndexSlot {
     pub fn note_run(&self, entries: u32) {
@@ -252,14 +277,15 @@ impl<'a> SharedState<'a> {
         let mut mark_words = 0;
         let mut slots = (plan.indexes.iter())
             .map(|(index, size)| {
-                let large = size.pages >= plan.server.min_parallel_index_pages;
+                let is_searchable = size.search != Prospect::Never;
+                let large = is_searchable || size.pages >= plan.server.min_parallel_index_pages;
                 let split = (large && index.is_btree() && SPLIT_BTREES.get()).then(|| {
                     let marks = (mark_words, size.pages.div_ceil(32) as usize);
                     mark_words += 2 * marks.1;
-                    Split { marks, ..Split::default() }
+                    Split { marks, is_searchable, ..Split::default() }
                 });
-                let (task, result) = Default::default();
-                IndexSlot { oid: index.oid(), pages: size.pages, task, result, split }
+                let (task, approach, result) = Default::default();
+                IndexSlot { oid: index.oid(), pages: size.pages, task, approach, result, split }
             })
             .collect::<Vec<_>>()
             .into_iter();
@@ -294,6 +320,13 @@ impl<'a> SharedState<'a> {
     pub fn range(&self, number: u32) -> &'a [Span] {
         let (start, end) = (self.bounds[number as usize], self.bounds[number as usize + 1]);
         &self.spans[start as usize..end as usize]
+    }
+
+    /// Whether Scan reads the block.
+    pub fn is_planned(&self, block: Block) -> bool {
+        let group = block / GROUP_BLOCKS;
+        let span = self.spans.get(self.spans.partition_point(|s| s.group + s.groups <= group));
+        span.is_some_and(|span| span.group <= group && span.mask >> (block % GROUP_BLOCKS) & 1 == 1)
     }
 
     pub fn participants(&self) -> u32 {

@@ -1,6 +1,6 @@
 //! The leader's record of a run. It is private memory, so it survives a stop inside an index.
 
-use super::step::Step;
+use super::step::{STEP_NAMES, Step};
 use crate::pg::heap::reapable::Receipt;
 use crate::pg::index::Stats;
 use crate::pg::process::pointer_free::pointer_free;
@@ -57,6 +57,12 @@ pub struct ScanCounts {
     /// Just past the last page on which a tuple stays.
     pub occupied_end: Block,
     pub horizon: Option<Horizon>,
+    /// Pages that were left for Reap to prune. Their dead tuples count as stubs.
+    pub postponed_pages: u64,
+    /// The IDs on those pages, until Reap has seen what stays of them.
+    pub postponed_horizon: Option<Horizon>,
+    /// All-visible pages that were read only to be frozen. They are not among `pages`.
+    pub eager_pages: u32,
 }
 pointer_free!(ScanCounts {
     pages,
@@ -73,12 +79,19 @@ pointer_free!(ScanCounts {
     tuples,
     tuple_bytes,
     occupied_end,
-    horizon
+    horizon,
+    postponed_pages,
+    postponed_horizon,
+    eager_pages
 });
 
 impl ScanCounts {
     pub fn include(&mut self, horizon: Horizon) {
         self.horizon.get_or_insert(horizon).merge(horizon);
+    }
+
+    pub fn include_postponed(&mut self, horizon: Horizon) {
+        self.postponed_horizon.get_or_insert(horizon).merge(horizon);
     }
 
     pub fn add(&mut self, other: &ScanCounts) {
@@ -97,6 +110,9 @@ impl ScanCounts {
         self.tuple_bytes += other.tuple_bytes;
         self.occupied_end = self.occupied_end.max(other.occupied_end);
         other.horizon.into_iter().for_each(|horizon| self.include(horizon));
+        self.postponed_pages += other.postponed_pages;
+        other.postponed_horizon.into_iter().for_each(|horizon| self.include_postponed(horizon));
+        self.eager_pages += other.eager_pages;
     }
 }
 
@@ -106,23 +122,38 @@ pub struct StepCounts {
     pub effort: Effort,
     pub scan_counts: ScanCounts,
     pub reaped: u64,
+    /// Dead tuples that a pin kept Reap from pruning.
+    pub unpruned: u64,
     /// The first block of a claimed range that was left undone.
     pub unfinished: Option<Block>,
 }
-pointer_free!(StepCounts { effort, scan_counts, reaped, unfinished });
+pointer_free!(StepCounts { effort, scan_counts, reaped, unpruned, unfinished });
 
 /// One index's results so far.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct IndexResult {
     pub stats: Option<Stats>,
     pub bulk_deletes: u32,
+    /// The bulk deletes that needed no full pass, and those that did after a search.
+    pub searches: u32,
+    pub failed_searches: u32,
+    pub pages_read: u64,
     /// The most dead entries that lay side by side.
     pub longest_run: u32,
     /// From the last bulk delete.
     pub receipt: Option<Receipt>,
     pub elapsed_ms: f64,
 }
-pointer_free!(IndexResult { stats, bulk_deletes, longest_run, receipt, elapsed_ms });
+pointer_free!(IndexResult {
+    stats,
+    bulk_deletes,
+    searches,
+    failed_searches,
+    pages_read,
+    longest_run,
+    receipt,
+    elapsed_ms
+});
 
 /// All rounds of one step.
 #[derive(Clone, Debug, Default)]
@@ -134,7 +165,7 @@ pub struct StepRecord {
 #[derive(Debug, Default)]
 pub struct RunTotals {
     pub scan_counts: ScanCounts,
-    pub steps: [StepRecord; 4],
+    pub steps: [StepRecord; STEP_NAMES.len()],
     /// The WAL sender of the last standby that the run paused for.
     pub slow_standby: Option<u32>,
     /// In the order of `Plan::indexes`.
@@ -142,6 +173,7 @@ pub struct RunTotals {
     pub decision: Option<Decision>,
     pub index_rounds: u32,
     pub reaped: u64,
+    pub unpruned: u64,
     pub workers: u32,
     pub failsafe: bool,
     /// Until the workers have gone.
@@ -165,6 +197,7 @@ impl RunTotals {
         participants[participant].add(&step_counts.effort);
         self.scan_counts.add(&step_counts.scan_counts);
         self.reaped += step_counts.reaped;
+        self.unpruned += step_counts.unpruned;
     }
 
     pub fn stubs_left(&self) -> u64 {

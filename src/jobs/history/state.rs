@@ -177,6 +177,7 @@ impl State {
     /// Takes in what a run found. `window` is what `open_window` gave, if it was called.
     pub fn learn(&mut self, report: &mut Report, window: Option<Pass>) {
         let past = &mut self.now.past;
+        past.searches = std::mem::take(&mut report.searches);
         if report.ends_pass && report.outcome == Outcome::Done {
             past.is_unfinished = false;
             // Stubs that outlast even the run that was owed are there by the user's wish.

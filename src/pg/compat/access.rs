@@ -37,6 +37,52 @@ pub fn filenode(relation: &RelationData) -> Oid {
     return relation.rd_locator.relNumber;
 }
 
+/// The tablespace, database and number of the relation's file.
+pub fn file_of(relation: &RelationData) -> [Oid; 3] {
+    #[cfg(feature = "pg15")]
+    return [relation.rd_node.spcNode, relation.rd_node.dbNode, filenode(relation)];
+    #[cfg(not(feature = "pg15"))]
+    return [relation.rd_locator.spcOid, relation.rd_locator.dbOid, filenode(relation)];
+}
+
+/// As `file_of`.
+pub fn file_in(tag: &pg_sys::BufferTag) -> [Oid; 3] {
+    #[cfg(feature = "pg15")]
+    return [tag.rnode.spcNode, tag.rnode.dbNode, tag.rnode.relNode];
+    #[cfg(not(feature = "pg15"))]
+    return [tag.spcOid, tag.dbOid, tag.relNumber];
+}
+
+/// Whether `old_snapshot_threshold` is on. Its error is detected on the pages themselves.
+pub fn snapshots_can_expire() -> bool {
+    #[cfg(any(feature = "pg15", feature = "pg16"))]
+    // SAFETY: reads a setting.
+    return unsafe { pg_sys::old_snapshot_threshold } >= 0;
+    #[cfg(any(feature = "pg17", feature = "pg18"))]
+    return false;
+}
+
+pub fn has_transaction_timeout() -> bool {
+    #[cfg(any(feature = "pg15", feature = "pg16"))]
+    return false;
+    #[cfg(any(feature = "pg17", feature = "pg18"))]
+    // SAFETY: reads a setting.
+    return unsafe { pg_sys::TransactionTimeout } > 0;
+}
+
+/// The failure rate for eager freezing that the table sets, and the server's. Both came with 18.
+#[cfg_attr(not(feature = "pg18"), expect(unused_variables))]
+pub fn eager_failure_rates(options: Option<pg_sys::StdRdOptions>) -> (Option<f64>, f64) {
+    #[cfg(not(feature = "pg18"))]
+    return (None, 0.03);
+    #[cfg(feature = "pg18")]
+    return (
+        options.map(|set| set.vacuum_max_eager_freeze_failure_rate).filter(|&rate| rate >= 0.0),
+        // SAFETY: reads a setting.
+        unsafe { pg_sys::vacuum_max_eager_freeze_failure_rate },
+    );
+}
+
 pub fn has_new_storage(relation: &RelationData) -> bool {
     #[cfg(feature = "pg15")]
     return relation.rd_firstRelfilenodeSubid != 0;
@@ -45,10 +91,7 @@ pub fn has_new_storage(relation: &RelationData) -> bool {
 }
 
 pub fn may_truncate(asked: Option<bool>, options: Option<pg_sys::StdRdOptions>) -> bool {
-    // "Snapshot too old" is detected on the pages themselves, so they must stay.
-    #[cfg(any(feature = "pg15", feature = "pg16"))]
-    // SAFETY: reads a setting.
-    if unsafe { pg_sys::old_snapshot_threshold } >= 0 {
+    if snapshots_can_expire() {
         return false;
     }
     #[cfg(not(feature = "pg18"))]

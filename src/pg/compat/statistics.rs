@@ -46,6 +46,13 @@ pub fn report_vacuum(heap: pg_sys::Oid, is_shared: bool, live: i64, dead: i64, e
     }
 }
 
+pub fn dead_rows(entry: &pg_sys::PgStat_StatTabEntry) -> u64 {
+    #[cfg(feature = "pg15")]
+    return entry.n_dead_tuples.max(0) as u64;
+    #[cfg(not(feature = "pg15"))]
+    return entry.dead_tuples.max(0) as u64;
+}
+
 /// The rows changed since the last `ANALYZE`, and how many of those there have been.
 pub fn changes_and_analyses(entry: &pg_sys::PgStat_StatTabEntry) -> (u64, u64) {
     #[cfg(feature = "pg15")]

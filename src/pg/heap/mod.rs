@@ -9,6 +9,7 @@ pub mod xact_log;
 
 use super::process::lock::Lock;
 use super::runtime::error::Error;
+use super::runtime::settings::EAGER_FAILURE_RATE;
 use super::storage::buffer::{ReadOnly, ReadWrite, Source};
 use super::storage::relation::Relation;
 use super::{Oid, catalog, compat};
@@ -64,6 +65,11 @@ impl Heap {
         compat::may_truncate(asked, self.options())
     }
 
+    pub fn eager_failure_rate(&self) -> f64 {
+        let (own, servers) = compat::eager_failure_rates(self.options());
+        own.or(Some(EAGER_FAILURE_RATE.get()).filter(|&rate| rate >= 0.0)).unwrap_or(servers)
+    }
+
     pub fn recorded_size(&self) -> Size {
         let form = self.form();
         Size { pages: form.relpages as Block, rows: f64::from(form.reltuples) }
@@ -98,6 +104,16 @@ impl Heap {
     /// Rows deleted since the statistics were reset.
     pub fn deletes(&self) -> u64 {
         self.counters().tuples_deleted as u64
+    }
+
+    /// `n_dead_tup`.
+    pub fn dead_rows(&self) -> u64 {
+        compat::dead_rows(&self.counters())
+    }
+
+    /// `vacuum_count`. A crash or a promotion resets it.
+    pub fn vacuums(&self) -> u64 {
+        self.counters().vacuum_count as u64
     }
 
     pub fn recorded_free_space(&self, block: Block) -> usize {

@@ -10,11 +10,13 @@ use crate::pg::compat;
 use crate::pg::compat::prune::{self as server, Pruned, RawPage};
 use crate::pg::critical;
 use crate::pg::runtime::error::Error;
-use crate::pg::storage::buffer::{Cleanup, Exclusive, Locked, Writable};
+use crate::pg::storage::buffer::{Cleanup, Locked, Writable};
 use model::layout::dead_set::DeadSet;
 use model::layout::heap_page::{INFOMASK_AT, XMIN_FROZEN};
-use model::layout::offsets::Offset;
-use model::layout::page::{ItemState, PAGE_FULL, PRUNE_XID_AT, Page, u16_at, u32_at};
+use model::layout::offsets::{Offset, Offsets};
+use model::layout::page::{
+    ItemState, PAGE_ALL_VISIBLE, PAGE_FULL, PRUNE_XID_AT, Page, u16_at, u32_at,
+};
 use model::layout::xid::{Cutoffs, Xid};
 use model::survey::Survey;
 use model::survey::findings::{Status, Transactions};
@@ -26,7 +28,10 @@ pub struct Pruner<'h> {
     log: XactLog,
     freezes: Vec<server::Freeze>,
     survey: Box<Survey>,
+    reaping: Box<Offsets>,
     hints_are_logged: bool,
+    /// The newest conflict horizon in the prune records that it has written.
+    announced: Xid,
 }
 
 /// A locked page with its survey, which each change keeps up to date. It is the only way to change
@@ -43,6 +48,8 @@ impl<'h> Pruner<'h> {
             heap,
             log: XactLog::new(heap),
             freezes: Vec::new(),
+            announced: Xid::INVALID,
+            reaping: Box::default(),
             survey: Survey::new(cutoffs, limit.xid),
             // SAFETY: both are fixed when the server starts.
             hints_are_logged: unsafe { pg_sys::DataChecksumsEnabled() || pg_sys::wal_log_hints },
@@ -58,22 +65,6 @@ impl<'h> Pruner<'h> {
     /// What was on the last page when its lock went, for counting.
     pub fn last_survey(&self) -> &Survey {
         &self.survey
-    }
-
-    /// Frees the page's items that are in the set, and says how many those are. Stubs that have
-    /// appeared since the scan still have index entries, and stay.
-    pub fn reap<'p>(
-        &'p mut self,
-        mut page: Locked<'p, Exclusive>,
-        dead: DeadSet,
-        proof: Reapable,
-    ) -> (Surveyed<'p, 'h, Exclusive>, usize) {
-        assert!(proof.covers(self.heap, dead), "the indexes were not vacuumed for these items");
-        // The survey's list is borrowed, and filled anew below.
-        dead.page(page.block()).list(&mut self.survey.stubs);
-        free_stubs(self.heap, &mut page, &self.survey.stubs);
-        let freed = self.survey.stubs.len();
-        (self.survey(page), freed)
     }
 }
 
@@ -103,6 +94,19 @@ impl Surveyed<'_, '_, Cleanup> {
             self.look();
         }
         pruned
+    }
+
+    /// Whether the page's dead tuples may lose their index entries before they are pruned.
+    ///
+    /// Each must be the whole of its chain, or the entry may lead to a live version. And a standby
+    /// must have heard of its deleter, since the record that removes an entry raises no conflict.
+    pub fn may_postpone(&self) -> bool {
+        let (found, announced) = (&self.survey().found, self.pruner.announced);
+        !self.survey().dead.is_empty()
+            && !found.mends_chains
+            && !found.odd
+            && !self.page.page().has_flag(PAGE_ALL_VISIBLE)
+            && announced.newer(found.newest_deleter) == announced
     }
 
     fn prune(&mut self, frees_stubs: bool) -> Pruned {
@@ -144,10 +148,11 @@ impl Surveyed<'_, '_, Cleanup> {
     fn prune_plain(&mut self, freezes: bool, frees: bool) -> Pruned {
         self.set_hints();
         self.set_prune_hint();
-        let Pruner { heap, survey, freezes: plans, .. } = self.pruner;
+        let Pruner { heap, survey, freezes: plans, announced, .. } = self.pruner;
         let pruned = Pruned { removed: survey.dead.len() as u32, frozen: plans.len() as u32 };
         // SAFETY: both were made under the cleanup lock that we hold.
         unsafe { server::prune_plain(raw(heap, &self.page), survey, plans, frees) };
+        *announced = announced.newer(survey.found.newest_deleter);
         survey.follow_plain_prune(freezes, frees);
         if cfg!(debug_assertions) && !(survey.found.has_invisible || survey.found.has_xmax) {
             // With no transaction still open on the page, a second look must agree.
@@ -195,6 +200,25 @@ impl Surveyed<'_, '_, Cleanup> {
 impl<'p, Mode: Writable> Surveyed<'p, '_, Mode> {
     pub(super) fn locked_mut(&mut self) -> &mut Locked<'p, Mode> {
         &mut self.page
+    }
+
+    /// Frees the page's items that are in the set, and says how many those are and how many it
+    /// passed over because they are still to be pruned. Stubs that have appeared since the scan
+    /// still have index entries, and stay.
+    pub fn reap(&mut self, dead: DeadSet, proof: Reapable) -> (usize, usize) {
+        let Pruner { heap, survey, reaping, .. } = self.pruner;
+        assert!(proof.covers(heap, dead), "the indexes were not vacuumed for these items");
+        let noted = dead.page(self.page.block());
+        noted.list(reaping);
+        let count = reaping.len();
+        if !survey.dead.is_empty() {
+            reaping.retain(|offset| survey.dead.binary_search(&offset).is_err());
+        }
+        if !reaping.is_empty() {
+            free_stubs(heap, &mut self.page, reaping);
+            survey.stubs.retain(|offset| !noted.contains(offset));
+        }
+        (reaping.len(), count - reaping.len())
     }
 
     /// Sets the hints that are missing, and then has the page written.

@@ -1,7 +1,6 @@
 //! The server's B-tree routines that a scan by block ranges is made of.
 
 use super::{Index, Pass, Stats};
-use crate::pg::compat;
 use crate::pg::heap::VacuumHeap;
 use crate::pg::heap::reapable::Receipt;
 use crate::pg::runtime::ffi::{self, guarded};
@@ -9,12 +8,26 @@ use crate::pg::runtime::memory::in_scratch_memory;
 use crate::pg::runtime::settings;
 use crate::pg::storage::buffer::{Cleanup, Locked, Pinned, ReadWrite, Ring, Source};
 use crate::pg::storage::relation::Relation;
+use crate::pg::storage::space_map::{SLOTS, SpaceMap};
+use crate::pg::{check_for_interrupts, compat};
 use model::Block;
 use model::layout::btree_page::{BtreePage, CYCLE_AT, Deletions, Kind, SPECIAL_SIZE};
 use model::layout::dead_set::DeadSet;
-use model::layout::page::PAGE_SIZE;
+use model::layout::page::{HEADER_SIZE, PAGE_SIZE};
 use pgrx::pg_sys::{self, Datum};
 use std::mem::offset_of;
+
+/// The least free space that the map can record. An insert asks it for half a page, so it never
+/// gets a page with this value.
+const REMINDER_BYTES: usize = 32;
+
+/// What the metapage says.
+#[derive(Clone, Copy)]
+pub struct Meta {
+    pub root: Block,
+    /// Deleted pages that the last vacuum could not yet offer for reuse.
+    pub waiting_pages: u32,
+}
 
 #[derive(Clone, Copy)]
 pub struct Btree<'a> {
@@ -73,6 +86,45 @@ impl<'a> Btree<'a> {
         unsafe { pg_sys::RecordFreeIndexPage(self.index.raw(), block) }
     }
 
+    /// Notes a deleted page in the free space map without offering it, so that a run which does
+    /// not read the whole index can come back to it.
+    pub fn remind_of(self, block: Block) {
+        // SAFETY: the index is open.
+        unsafe { pg_sys::RecordPageWithFreeSpace(self.index.raw(), block, REMINDER_BYTES) }
+    }
+
+    pub fn forget(self, block: Block) {
+        // SAFETY: the index is open.
+        unsafe { pg_sys::RecordUsedIndexPage(self.index.raw(), block) }
+    }
+
+    /// The blocks of `remind_of`. The map is not logged, so any may be missing or out of date.
+    pub fn reminders(self, ring: &Ring) -> Vec<Block> {
+        let (map, mut blocks) = (SpaceMap::open(self.index, ring), Vec::new());
+        for number in 0..map.bottom_pages {
+            check_for_interrupts();
+            if let Some(page) = map.bottom(number).filter(|page| page.largest() > 0) {
+                let slots = (0..SLOTS).filter(|&slot| page.value(slot) == 1);
+                blocks.extend(slots.filter_map(|slot| (number * SLOTS).checked_add(slot)));
+            }
+        }
+        let length = self.length();
+        blocks.retain(|block| (1..length).contains(block));
+        blocks
+    }
+
+    /// `None` if the index is empty, or in the format from before 12.
+    pub fn meta(self, ring: &Ring) -> Option<Meta> {
+        let mut pin = Pinned::read(&self, 0, ring);
+        let page = pin.share();
+        // SAFETY: the page is locked and aligned, and the fields that are read are numbers.
+        unsafe {
+            let meta = page.raw_page().add(HEADER_SIZE).cast::<ffi::BTMetaPageData>();
+            let (root, waiting_pages) = ((*meta).btm_root, (*meta).btm_last_cleanup_num_delpages);
+            ((*meta).btm_version == 4 && root != 0).then_some(Meta { root, waiting_pages })
+        }
+    }
+
     /// Finds the leaf's entries that point into `dead`.
     pub fn search<'l>(
         self,
@@ -89,11 +141,12 @@ impl<'a> Btree<'a> {
     }
 
     /// Takes empty leaves out of the tree, and adds them to `stats`. Only one process at a time
-    /// may do so. `candidates` hands each leaf to the function that it is given.
+    /// may do so. `candidates` hands each leaf to the function that it is given. With `reminds`,
+    /// those that cannot be reused yet get a reminder.
     pub fn delete_pages(
         self,
         pass: Pass,
-        stats: &mut Stats,
+        (stats, reminds): (&mut Stats, bool),
         candidates: impl FnOnce(&mut dyn FnMut(Pinned<ReadWrite>)),
     ) {
         let (index, mut info, mut own) =
@@ -122,8 +175,13 @@ impl<'a> Btree<'a> {
                 });
             }
         });
-        // SAFETY: as above.
-        unsafe { guarded(|| ffi::_bt_pendingfsm_finalize(index, state)) };
+        // SAFETY: as above, and the server has filled that many entries of its list.
+        unsafe {
+            for at in (0..(*state).npendingpages as usize).filter(|_| reminds) {
+                self.remind_of((*(*state).pendingpages.add(at)).target);
+            }
+            guarded(|| ffi::_bt_pendingfsm_finalize(index, state));
+        }
         // The server's own count of deleted pages assumes that its scan is still to meet some.
         stats.pages_newly_deleted += own.pages_newly_deleted;
         stats.pages_deleted += own.pages_newly_deleted;
@@ -188,7 +246,7 @@ impl Leaf<'_> {
     }
 
     /// `_bt_delitems_vacuum` clears the cycle ID too.
-    fn delete(&mut self) {
+    pub(super) fn delete(&mut self) {
         let (leaf, scratch) = (&self.page, &mut *self.scratch);
         let found = &scratch.found;
         const HEADER: usize = offset_of!(ffi::BTVacuumPostingData, deletetids);

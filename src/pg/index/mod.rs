@@ -3,6 +3,7 @@
 mod brin;
 pub mod btree;
 pub mod parallel_safety;
+pub mod search;
 
 use super::heap::VacuumHeap;
 use super::heap::reapable::Receipt;
@@ -108,6 +109,12 @@ impl Index {
         self.form().relam == pg_sys::BRIN_AM_OID
     }
 
+    /// An index whose concurrent build has failed, or is not over, may lack entries.
+    pub fn is_valid(&self) -> bool {
+        // SAFETY: an open index has its `pg_index` row.
+        unsafe { (*self.read(|entry| entry.rd_index)).indisvalid }
+    }
+
     pub fn is_partial(&self) -> bool {
         self.stored_tree(pg_sys::Anum_pg_index_indpred).is_some()
     }
@@ -158,7 +165,7 @@ impl Index {
     /// reusable. Its cleanup does that too, but a run may stop before then.
     fn note_deleted_pages(&self, stats: &Stats) {
         let pages = stats.pages_deleted.saturating_sub(stats.pages_free);
-        if pages > 0 && self.is_btree() {
+        if self.is_btree() {
             // SAFETY: the index is open. The routine locks and logs the metapage itself.
             unsafe { ffi::guarded(|| ffi::_bt_set_cleanup_info(self.raw(), pages)) };
         }

@@ -11,6 +11,11 @@ pub use compat::check_server_version as check_version;
 pub struct Server {
     pub work_mem_kb: u32,
     pub shared_buffers_kb: u64,
+    pub max_wal_kb: u64,
+    /// Whether `statement_timeout` or `transaction_timeout` is set.
+    pub has_timeout: bool,
+    /// Whether `old_snapshot_threshold` is on.
+    pub snapshots_can_expire: bool,
     /// `None` unless somebody has set it.
     pub ring_kb: Option<u32>,
     pub rate: Rate,
@@ -30,6 +35,9 @@ impl Server {
             Self {
                 work_mem_kb: pg_sys::maintenance_work_mem as u32,
                 shared_buffers_kb: pg_sys::NBuffers as u64 * 8,
+                max_wal_kb: pg_sys::max_wal_size_mb as u64 * 1024,
+                has_timeout: pg_sys::StatementTimeout > 0 || compat::has_transaction_timeout(),
+                snapshots_can_expire: compat::snapshots_can_expire(),
                 ring_kb: compat::configured_ring_kilobytes(),
                 rate: Rate {
                     delay_ms: pg_sys::VacuumCostDelay,

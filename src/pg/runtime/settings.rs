@@ -9,6 +9,9 @@ use std::time::Duration;
 pub static INTERCEPT_VACUUM: GucSetting<bool> = GucSetting::<bool>::new(false);
 pub static BYPASS_HOOKS: GucSetting<bool> = GucSetting::<bool>::new(false);
 pub static SPLIT_BTREES: GucSetting<bool> = GucSetting::<bool>::new(true);
+pub static SEARCH_BTREES: GucSetting<bool> = GucSetting::<bool>::new(true);
+pub static POSTPONE_PRUNING: GucSetting<bool> = GucSetting::<bool>::new(true);
+pub static EAGER_FAILURE_RATE: GucSetting<f64> = GucSetting::<f64>::new(-1.0);
 
 pub fn define() {
     GucRegistry::define_bool_guc(
@@ -32,6 +35,32 @@ pub fn define() {
         c"Lets several processes vacuum one large B-tree.",
         c"When off, each B-tree is vacuumed by one process, with the server's own code.",
         &SPLIT_BTREES,
+        GucContext::Userset,
+        GucFlags::default(),
+    );
+    GucRegistry::define_bool_guc(
+        c"vacuum_ext.search_btrees",
+        c"Looks for dead entries without reading all of a B-tree that follows the heap's order.",
+        c"When off, every B-tree that is vacuumed is read whole.",
+        &SEARCH_BTREES,
+        GucContext::Userset,
+        GucFlags::default(),
+    );
+    GucRegistry::define_bool_guc(
+        c"vacuum_ext.postpone_pruning",
+        c"Prunes a page only when its line pointers can be freed too, so that it is written once.",
+        c"When off, each page is pruned when it is scanned, as in VACUUM.",
+        &POSTPONE_PRUNING,
+        GucContext::Userset,
+        GucFlags::default(),
+    );
+    GucRegistry::define_float_guc(
+        c"vacuum_ext.max_eager_freeze_failure_rate",
+        c"The share of all-visible pages that a run may read and fail to freeze.",
+        c"0 turns eager freezing off. -1 is the server's setting on 18, and 0.03 before.",
+        &EAGER_FAILURE_RATE,
+        -1.0,
+        1.0,
         GucContext::Userset,
         GucFlags::default(),
     );

@@ -255,3 +255,23 @@ fn state(buffer: pg_sys::Buffer) -> Option<u32> {
     };
     Some(state.load(std::sync::atomic::Ordering::Relaxed))
 }
+
+/// The relation's blocks that somebody has pinned. It has every block whose pin lasts through the
+/// call, since such a buffer keeps its tag. It may have any other number too.
+pub(in crate::pg) fn pinned_blocks(relation: &Relation) -> Vec<Block> {
+    let file = relation.read(compat::file_of);
+    // SAFETY: the number of buffers is fixed when the server starts.
+    let buffers = 1..=unsafe { pg_sys::NBuffers };
+    let is_pinned =
+        |&buffer: &i32| state(buffer).is_some_and(|s| s & pg_sys::BUF_REFCOUNT_MASK > 0);
+    let block = |buffer: i32| {
+        // SAFETY: a shared buffer has a descriptor, and any bits are a tag.
+        let tag = unsafe {
+            (&raw const (*pg_sys::BufferDescriptors.add(buffer as usize - 1)).bufferdesc.tag)
+                .read_volatile()
+        };
+        let is_ours = compat::file_in(&tag) == file && tag.forkNum == ForkNumber::MAIN_FORKNUM;
+        is_ours.then_some(tag.blockNum)
+    };
+    buffers.filter(is_pinned).filter_map(block).collect()
+}

@@ -1,7 +1,9 @@
 //! Fails the build unless the layouts in `model` are the server's.
 
 use crate::pg::runtime::ffi;
-use model::layout::{btree_page as btree, heap_page as heap, offsets, page};
+use model::layout::{
+    btree_entries as entries, btree_page as btree, heap_page as heap, offsets, page,
+};
 use pgrx::pg_sys::{self, HeapTupleHeaderData, PageHeaderData};
 use std::mem::offset_of;
 
@@ -63,5 +65,8 @@ same! {
     btree::ALT_TID => ffi::INDEX_ALT_TID_MASK,
     btree::IS_POSTING => ffi::BT_IS_POSTING,
     btree::POSTING_COUNT => ffi::BT_OFFSET_MASK,
+    entries::SIZE_MASK => pg_sys::INDEX_SIZE_MASK,
+    entries::HAS_NULLS => pg_sys::INDEX_NULL_MASK,
+    entries::PIVOT_HAS_TID => ffi::BT_PIVOT_HEAP_TID_ATTR,
     btree::MAX_ENTRIES => (page::PAGE_SIZE - page::HEADER_SIZE) / (16 + page::ITEM_SIZE),
 }

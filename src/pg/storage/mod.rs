@@ -4,3 +4,4 @@ pub mod buffer;
 mod layout;
 pub mod reader;
 pub mod relation;
+pub(super) mod space_map;

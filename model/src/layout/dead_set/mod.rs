@@ -11,9 +11,14 @@
 //! lookups, so most accesses are relaxed. A node is the exception: one writer zeroes it and others
 //! read it during the same scan, so its link is released and acquired.
 
+mod tally;
+
+pub use tally::Tally;
+
 use super::offsets::{MAX_HEAP_ITEMS, Offset, Offsets};
 use super::visibility_map::{GROUP_BLOCKS, bits};
 use crate::Block;
+use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering::*};
 
 pub const REGION_GROUPS: u32 = 1024;
@@ -122,17 +127,23 @@ impl<'a> DeadSet<'a> {
         (record != 0).then_some(record as usize)
     }
 
-    /// The bitmap of a page's dead offsets, empty if it has none. Any block may be asked for.
+    /// Where the bitmap of a page's dead offsets is among the words.
     #[inline(always)]
-    pub fn page(self, block: Block) -> DeadPage<'a> {
-        let Some(record) = self.record(block / GROUP_BLOCKS) else { return DeadPage(&[]) };
+    fn bitmap(self, block: Block) -> Range<usize> {
+        let Some(record) = self.record(block / GROUP_BLOCKS) else { return 0..0 };
         let (present, bit) = (self.load(record), 1 << (block % GROUP_BLOCKS));
         if present & bit == 0 {
-            return DeadPage(&[]);
+            return 0..0;
         }
         let stride = self.load(record + 1) as usize;
-        let rank = (present & (bit - 1)).count_ones() as usize;
-        DeadPage(&self.words[record + RECORD_HEADER + rank * stride..][..stride])
+        let start = record + RECORD_HEADER + (present & (bit - 1)).count_ones() as usize * stride;
+        start..start + stride
+    }
+
+    /// The page's dead offsets. Any block may be asked for.
+    #[inline(always)]
+    pub fn page(self, block: Block) -> DeadPage<'a> {
+        DeadPage(&self.words[self.bitmap(block)])
     }
 
     #[inline(always)]

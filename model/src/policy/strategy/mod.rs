@@ -11,6 +11,8 @@ const BYPASS_PAGE_SHARE: f64 = 0.02;
 const BYPASS_STUBS: u64 = 32 * 1024 * 1024 / 6;
 /// Fewer dead entries than a leaf holds cost a scan next to nothing, wherever they lie.
 const HARMLESS_STUBS: u64 = 256;
+/// An index pass that reads less than this part of the indexes is not worth bypassing.
+const CHEAP_FRACTION: u64 = 10;
 /// Reap waits only while the fullest page is within this share of its capacity.
 const CAPACITY_SHARE: f64 = 0.75;
 /// Once fewer than this share of the stubs are new, rereading the old ones costs more than
@@ -65,6 +67,8 @@ pub struct Facts<'a> {
     pub last_run: Option<&'a LastRun>,
     /// The stubs have been put off as often as they may be.
     pub has_waited_enough: bool,
+    /// The scan has left pages for Reap to prune.
+    pub has_postponed: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -131,11 +135,19 @@ pub fn choose(facts: &Facts) -> Decision {
     let chosen: Vec<bool> = facts.indexes.iter().map(|&now| is_pressed(now, facts)).collect();
     let (pressed, total) = (chosen.iter().filter(|&&chosen| chosen).count(), chosen.len());
     if facts.requested.is_none() {
-        let few = (stub_pages as f64) < f64::from(pages) * BYPASS_PAGE_SHARE;
+        let few = stub_pages < fewest_stub_pages(pages);
         if facts.has_waited_enough {
             return all(format!("There are {found}, and they have been put off long enough."));
         }
+        if facts.has_postponed {
+            return all(format!("There are {found}, which are pruned and freed in one write."));
+        }
         if few && stubs < BYPASS_STUBS && !facts.partial {
+            if stubs > HARMLESS_STUBS && is_cheap_to_search(facts) {
+                return all(format!(
+                    "There are {found}, and a search finds their entries cheaply."
+                ));
+            }
             return match stubs > HARMLESS_STUBS && dies_in_runs(facts) {
                 true => all(format!("There are {found}, and their index entries lie in runs.")),
                 false => {
@@ -159,6 +171,19 @@ pub fn choose(facts: &Facts) -> Decision {
         return none(true, reason);
     }
     Decision { strategy: Strategy::Selective, indexes: chosen, cleanup: true, reason }
+}
+
+/// Stubs on fewer pages than this may be bypassed.
+pub fn fewest_stub_pages(pages: u32) -> u64 {
+    (f64::from(pages) * BYPASS_PAGE_SHARE).ceil() as u64
+}
+
+/// Each scattered stub would take a search of its own, so most pages must have been purged whole.
+fn is_cheap_to_search(facts: &Facts) -> bool {
+    let to_read = |index: &IndexNow| index.pages_to_read(facts.stub_pages, facts.pages);
+    let all: u64 = facts.indexes.iter().map(|index| u64::from(index.pages)).sum();
+    facts.stub_only_pages * 2 >= facts.stub_pages
+        && facts.indexes.iter().map(to_read).sum::<u64>() * CHEAP_FRACTION < all
 }
 
 fn dies_in_runs(facts: &Facts) -> bool {

@@ -1,6 +1,7 @@
 use super::Strategy;
 use super::*;
 use crate::policy::past::IndexThen;
+use crate::policy::search::Prospect;
 use proptest::prelude::*;
 use proptest::strategy::Strategy as Draw;
 
@@ -41,7 +42,7 @@ impl Table {
 }
 
 fn plain_btree(filenode: u32, pages: u32) -> IndexNow {
-    IndexNow { filenode, pages, is_plain_btree: true }
+    IndexNow { filenode, pages, is_plain_btree: true, search: Prospect::Never }
 }
 
 prop_compose! {
@@ -207,4 +208,18 @@ fn an_index_that_grew_in_a_leap_gets_no_tolerance_until_it_stands_still() {
     assert_eq!(vacuumed, [true, false, true, false, true, false, true]);
     let until_reap = [1061, 1061, 1061, 1062].map(grow_to);
     assert_eq!(until_reap, [false, false, true, false]);
+}
+
+#[test]
+fn a_small_purge_is_worth_the_indexes_once_they_are_known_to_be_searchable() {
+    let strategy = |searches: [Prospect; 2], stub_only_pages| {
+        let indexes = searches.map(|search| IndexNow { search, ..plain_btree(1, 30_000) });
+        let purge = Facts { pages: 90_000, stubs: 100_000, stub_pages: 900, ..Facts::default() };
+        choose(&Facts { indexes: &indexes, stub_only_pages, ..purge }).strategy
+    };
+    assert_eq!(strategy([Prospect::Good; 2], 898), Strategy::Complete);
+    assert_eq!(strategy([Prospect::Good; 2], 0), Strategy::HeapOnly);
+    for other in [Prospect::Never, Prospect::LastResort, Prospect::Untried] {
+        assert_eq!(strategy([Prospect::Good, other], 898), Strategy::HeapOnly);
+    }
 }

@@ -16,10 +16,11 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 /// A test that misspelt one would pass without its fault.
-const NAMES: [&str; 21] = [
+const NAMES: &[&str] = &[
     "btree_finish",
     "btree_page",
     "cutoffs",
+    "freeze_page",
     "index",
     "index_cleanup",
     "index_entry",
@@ -28,11 +29,15 @@ const NAMES: [&str; 21] = [
     "no_segment",
     "no_shared_memory",
     "planned",
+    "postpone_all",
     "pruned",
     "reap_page",
     "relstats",
     "scan_done",
     "scan_page",
+    "search_all",
+    "search_done",
+    "search_page",
     "server_version",
     "tiny_dead_set",
     "truncate",

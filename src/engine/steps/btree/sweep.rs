@@ -66,15 +66,17 @@ pub fn own(
     sweep.post(step_counts);
     let (counts, earlier) = (split.counts.get(), pass.stats.unwrap_or_default());
     slot.note_run(counts.longest_run);
+    slot.result.update(|result| result.pages_read += u64::from(counts.pages));
     let mut stats = Stats {
         num_pages: length,
         num_index_tuples: counts.live as f64,
         tuples_removed: earlier.tuples_removed + counts.removed as f64,
         pages_deleted: counts.deleted_pages,
         pages_free: counts.free_pages,
+        estimated_count: false,
         ..earlier
     };
-    tree.delete_pages(pass, &mut stats, |delete| {
+    tree.delete_pages(pass, (&mut stats, split.is_searchable), |delete| {
         while let batch = sweep.empty.take(LONGEST_RANGE as usize * 4)
             && !batch.is_empty()
         {
@@ -255,7 +257,10 @@ impl<'a> Sweep<'a> {
             Kind::Leaf | Kind::Internal => {}
             Kind::HalfDead => self.empty.add(block),
             Kind::Deleted(safe_xid) if !tree.is_reusable(safe_xid) => {
-                self.counts.deleted_pages += 1
+                if self.split.is_searchable {
+                    tree.remind_of(block);
+                }
+                self.counts.deleted_pages += 1;
             }
             Kind::Deleted(_) | Kind::Zero => {
                 // The free space map is only a hint: an insert checks the page under its lock.

@@ -1,0 +1,176 @@
+//! Leaving a page for Reap to prune, so that it is written once.
+
+use crate::support::{BLOATED, Cluster, Comparison, HOT_CHAINS, Session};
+
+const ALWAYS: &str = "SET vacuum_ext.inject = 'postpone_all=on'";
+const COMPLETE: &str = "'t', strategy => 'complete'";
+
+fn start(script: &str) -> (Cluster, Session) {
+    let cluster = Cluster::start();
+    let db = cluster.connect();
+    db.run(&format!("{script}; {ALWAYS}"));
+    (cluster, db)
+}
+
+/// Vacuums, and returns the number of pages that were left for Reap.
+fn postponed(db: &Session, arguments: &str) -> i64 {
+    db.int(&format!(
+        "SELECT sum((details -> 'pages_postponed')::int)
+         FROM vacuum_ext.vacuum({arguments}, \"verbose\" => true)"
+    ))
+}
+
+#[test]
+fn the_table_ends_as_under_core() {
+    let aborted = "BEGIN; INSERT INTO t SELECT -i FROM generate_series(1, 900) i; ROLLBACK";
+    for ages in ["", "; SET vacuum_freeze_min_age = 0"] {
+        let comparison = Comparison { prelude: &format!("{ALWAYS}{ages}"), ..Comparison::COMPLETE };
+        comparison.after(&[BLOATED, aborted], |_, report| {
+            assert_eq!(report[0].int("tuples_removed"), 3200 + 900);
+            assert_eq!(report[0].int("lp_dead_freed"), 3200 + 900);
+        });
+    }
+}
+
+#[test]
+fn a_checkpoint_between_scan_and_reap_costs_no_second_image() {
+    let script = "CREATE TABLE t AS SELECT i, repeat('x', 400) FROM generate_series(1, 40000) i;
+        CREATE INDEX ON t (i); VACUUM FREEZE t; DELETE FROM t WHERE i % 5 = 0; CHECKPOINT";
+    let [once, twice] = ["on", "off"].map(|setting| {
+        let cluster = Cluster::start();
+        let db = cluster.connect();
+        db.run(&format!("{script}; SET vacuum_ext.postpone_pruning = {setting}"));
+        let pause = db.pause_at("indexes_done");
+        let (start, run) = (db.flush_wal(), db.spawn_vacuum("'t'"));
+        pause.reached();
+        cluster.connect().run("CHECKPOINT");
+        pause.release();
+        run.rows();
+        assert_eq!((db.stored("t"), db.stubs("t")), (32000, 0));
+        db.int(&format!("SELECT pg_current_wal_insert_lsn() - '{start}'"))
+    });
+    assert!(once * 100 < twice * 60, "{once} bytes against {twice}");
+}
+
+#[test]
+fn a_dead_root_with_a_live_successor_keeps_its_entry() {
+    // The first page's record has a horizon that covers every chain.
+    let plain_first = HOT_CHAINS.replace("WHERE id %", "WHERE id > 100 AND id %");
+    let (_cluster, db) = start(&format!("{plain_first}; DELETE FROM t WHERE id = 1"));
+    let outcome = db.spawn_vacuum(&format!("{COMPLETE}, workers => 0")).finish();
+    assert_eq!(db.damage("t"), [""; 0], "rows have lost their entries");
+    outcome.unwrap();
+    db.assert_sound("t");
+}
+
+#[test]
+fn an_old_standby_snapshot_conflicts_before_any_entry_goes() {
+    // With a small dead set, the newer deleter's pages come in a later round.
+    for (switch, round) in [("", 1), ("tiny_dead_set=on", 2)] {
+        let (primary, db) = start(
+            "CREATE TABLE t AS SELECT i, repeat('x', 164) FROM generate_series(1, 9600) i;
+             CREATE INDEX ON t (i); VACUUM FREEZE t; DELETE FROM t WHERE i <= 1200 AND i % 2 = 0",
+        );
+        db.inject(switch);
+        let standby = primary.stock_standby(&["max_standby_streaming_delay = 0"]);
+        standby.catch_up(&primary);
+        let reader = standby.connect().old_snapshot();
+        db.run("DELETE FROM t WHERE i > 1400 AND i % 2 = 0");
+        standby.catch_up(&primary);
+        let pause = db.pause_at(&format!("indexes_done@{round}"));
+        let run = db.spawn_vacuum(&format!("{COMPLETE}, workers => 0"));
+        pause.reached();
+        standby.catch_up(&primary);
+        let count = reader
+            .try_run("SET enable_seqscan = off")
+            .and_then(|_| reader.try_run("SELECT count(*) FROM t WHERE i > 0"));
+        assert!(count.is_err(), "the snapshot has lost rows: {count:?}");
+        assert!(standby.log().contains("row versions that must be removed"));
+        pause.release();
+        run.rows();
+        standby.catch_up(&primary);
+        standby.connect().assert_intact("t");
+    }
+}
+
+#[test]
+fn a_page_that_is_pinned_at_reap_keeps_its_dead_tuples_and_holds_relfrozenxid() {
+    // A query does not prune a page that has room.
+    let roomy = BLOATED.replace("pad text)", "pad text) WITH (fillfactor = 50)");
+    let (cluster, db) = start(&format!("{roomy}; SET vacuum_freeze_min_age = 0"));
+    let pause = db.pause_at("indexes_done");
+    let run = db.spawn_vacuum(COMPLETE);
+    pause.reached();
+    let cursor = cluster.connect().open_cursor("SELECT id FROM t WHERE ctid = '(100,1)'");
+    let dead = cursor.int(
+        "SELECT count(*) FROM heap_page_items(get_raw_page('t', 100)) WHERE t_xmax::text <> '0'",
+    );
+    assert!(dead > 5);
+    pause.release();
+    let report = run.row();
+    assert_eq!(db.stored("t") - 6400, dead);
+    assert_eq!((report.text("outcome"), report.int("lp_dead_left")), ("done", dead));
+    assert_eq!(db.damage("t"), [""; 0], "relfrozenxid has gone too far");
+    cursor.run("COMMIT");
+    db.vacuum(COMPLETE);
+    assert_eq!((db.stored("t"), db.stubs("t")), (6400, 0));
+    db.assert_sound("t");
+}
+
+#[test]
+fn a_noted_tuple_that_is_alive_at_reap_is_an_error() {
+    let (cluster, db) = start(&format!("{BLOATED}; CREATE EXTENSION pg_surgery"));
+    let pause = db.pause_at("indexes_done");
+    let run = db.spawn_vacuum(COMPLETE);
+    pause.reached();
+    let other = cluster.connect();
+    other.run("SELECT heap_force_freeze('t'::regclass, ARRAY['(100,2)']::tid[])");
+    pause.release();
+    let outcome = run.finish();
+    assert_eq!(db.column("SELECT id FROM t WHERE ctid = '(100,2)'"), ["4002"], "a row is lost");
+    assert!(outcome.unwrap_err().message.contains("item (100,2) of public.t is no longer dead"));
+}
+
+#[test]
+fn a_stop_before_reap_leaves_relfrozenxid_behind_every_id() {
+    let (cluster, db) = start(&format!("{BLOATED}; SET vacuum_freeze_min_age = 0"));
+    let pause = db.pause_at("reap_page@3");
+    let throttle = "cost_delay_ms => 3, cost_limit => 1";
+    let run = db.spawn_vacuum(&format!("{COMPLETE}, yield_to_locks => true, {throttle}"));
+    pause.reached();
+    let waiter = cluster.connect();
+    let lock = waiter.spawn("DO $$ BEGIN LOCK t IN SHARE MODE; END $$");
+    cluster.connect().wait_until_blocked(&waiter);
+    pause.release();
+    assert_eq!(run.rows()[0].text("outcome"), "yielded");
+    lock.rows();
+    assert!(db.stored("t") > 6400);
+    assert_eq!(db.damage("t"), [""; 0], "relfrozenxid has gone too far");
+    // A run that may well be stopped again keeps what it gains.
+    assert_eq!(postponed(&db, COMPLETE), 0);
+    db.assert_sound("t");
+}
+
+#[test]
+fn nothing_is_postponed_where_reap_is_in_doubt_or_the_run_must_freeze() {
+    for (arguments, postpones) in [
+        (COMPLETE, true),
+        ("'t'", true),
+        ("'t', \"freeze\" => true", false),
+        ("'t', time_budget => '1h'", false),
+        ("'t', strategy => 'selective'", false),
+        ("'t', strategy => 'heap_only'", false),
+    ] {
+        let (_cluster, db) = start(BLOATED);
+        assert_eq!(postponed(&db, arguments) > 200, postpones, "{arguments}");
+        assert_eq!(db.stored("t"), 6400);
+    }
+}
+
+#[test]
+fn a_run_that_a_timeout_may_cut_keeps_what_its_scan_has_pruned() {
+    let (_cluster, db) = start(&format!("{BLOATED}; SET statement_timeout = '1h'"));
+    db.inject("index=error");
+    db.spawn_vacuum(COMPLETE).error();
+    assert_eq!(db.stored("t"), 6400);
+}
