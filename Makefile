@@ -17,16 +17,16 @@ uninstall: ## Remove it [DESTDIR=dir]
 deb: ## Build a Debian package in dist/
 	@scripts/deb
 
-##Trying and testing: PG=15|16|17|18|15-assert names a private server, set up on first use
+##Trying and testing: PG=15|16|17|18|15-assert|18-assert names a private server, set up on first use
 demo: ## Bloat a table in a throwaway cluster and vacuum it
 	@scripts/demo
 setup: ## Only install what is missing, so that plain `cargo pgrx test` works
 	@scripts/setup "$${PG:-15}"
 test: ## Run the tests [TEST=filter] [PROFILE=release]
 	@scripts/test
-test-all: ## Run them on all five servers [TEST=filter]
-	@scripts/test 15 16 17 18 15-assert
-torture: ## Vacuum under writers and crashes, on 15-assert [DURATION=seconds] [SEED=n]
+test-all: ## Run them on all six servers [TEST=filter]
+	@scripts/test 15 16 17 18 15-assert 18-assert
+torture: ## Vacuum under writers, crashes and power losses, on 15-assert or PG [DURATION=seconds] [SEED=n]
 	@scripts/torture
 test-misuses: ## Show that code which would break an invariant does not build
 	@scripts/test-misuses
@@ -34,7 +34,7 @@ test-planted: ## Plant each known bug, and show that a test catches it [BUG=name
 	@scripts/test-planted
 test-nights: ## Compare many nights of maintain with VACUUM, on 15 and 18 [NIGHTS=30] [SEEDS=5]
 	@scripts/test-nights
-test-upstream: ## Run PostgreSQL 15's own suites with VACUUM intercepted
+test-upstream: ## Run PostgreSQL's own suites with VACUUM intercepted, on 15-assert or 18-assert
 	@scripts/test-upstream
 test-install: ## Install and remove the Debian package (uses sudo), and install from a clone
 	@scripts/test-install

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::Write;
 
-use crate::support::{BLOATED, Cluster, HOT_CHAINS, Session};
+use crate::support::{BLOATED, Cluster, Dice, HOT_CHAINS, Session};
 
 /// Everything about the pages that WAL must carry.
 fn layout(db: &Session) -> Vec<String> {
@@ -218,4 +218,40 @@ fn an_old_standby_snapshot_conflicts_with_freezing() {
         assert_eq!(old_standby_count(Cluster::start(), change, "'t', \"freeze\" => true"), None);
     }
     assert_eq!(old_standby_count(Cluster::start(), INSERT_MORE, "'t'"), None);
+}
+
+#[test]
+fn a_power_loss_in_any_step_damages_nothing() {
+    let mut cluster = Cluster::with_power_switch(&["shared_buffers = 1MB"]);
+    let (mut dice, mut lost) = (Dice::new(1), 0);
+    for point in ["scan_page@150", "search_done", "btree_finish", "reap_page@150", "relstats"] {
+        let db = cluster.connect();
+        db.run(&format!("DROP TABLE IF EXISTS t; {BLOATED}; CHECKPOINT"));
+        db.inject(["postpone_all=on", "search_all=on"][usize::from(point == "search_done")]);
+        db.run("SET min_parallel_index_scan_size = 0");
+        let pause = db.pause_at(point);
+        let run = db.spawn_vacuum("'t', workers => 0, strategy => 'complete'");
+        pause.reached();
+        lost += cluster.lose_power(&mut dice);
+        run.error();
+        let db = cluster.connect();
+        assert_eq!(db.int("SELECT count(*) FROM t"), 6400, "after {point}");
+        db.assert_sound("t");
+    }
+    assert!(lost > 1000, "only {lost} sectors were lost");
+}
+
+#[test]
+fn a_power_loss_tears_pages_that_have_no_image_in_the_wal() {
+    let settings =
+        ["shared_buffers = 1MB", "full_page_writes = off", "ignore_checksum_failure = on"];
+    let mut cluster = Cluster::with_power_switch(&settings);
+    let mut dice = Dice::new(1);
+    cluster.connect().run("CREATE TABLE t AS SELECT generate_series(1, 90000) i; CHECKPOINT");
+    let is_torn = (0..40).any(|_| {
+        cluster.connect().run("CHECKPOINT; SELECT count(*) FROM (SELECT FROM t FOR UPDATE) t");
+        cluster.lose_power(&mut dice);
+        cluster.log().contains("page verification failed")
+    });
+    assert!(is_torn);
 }

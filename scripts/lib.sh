@@ -74,8 +74,8 @@ server_dir() { echo "$VACUUM_EXT_HOME/pg$1"; }
 server_pg_config() {
     case $1 in
     15) echo "$(server_dir 15)/usr/lib/postgresql/15/bin/pg_config" ;;
-    16 | 17 | 18 | 15-assert) echo "$(server_dir "$1")/bin/pg_config" ;;
-    *) die "unknown server '$1': choose 15, 16, 17, 18 or 15-assert" ;;
+    16 | 17 | 18 | 15-assert | 18-assert) echo "$(server_dir "$1")/bin/pg_config" ;;
+    *) die "unknown server '$1': choose 15, 16, 17, 18, 15-assert or 18-assert" ;;
     esac
 }
 major_of() { "$1" --version | sed -E 's/^PostgreSQL ([0-9]+).*/\1/'; }

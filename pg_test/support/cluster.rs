@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 use std::sync::LazyLock;
 
+use super::power::Unsynced;
 use super::stage::{STAGE, succeed};
-use super::{Session, wait_for};
+use super::{Dice, Session, wait_for};
 
 const SETTINGS: &[&str] = &[
     "listen_addresses = ''",
@@ -66,6 +67,7 @@ pub struct Cluster {
     directory: PathBuf,
     postmaster: Option<Child>,
     alarms: Vec<&'static str>,
+    unsynced: Option<Unsynced>,
 }
 
 impl Cluster {
@@ -77,6 +79,14 @@ impl Cluster {
     pub fn with(settings: &[&str]) -> Cluster {
         let mut cluster = TEMPLATE.copy();
         cluster.launch_with(settings);
+        cluster
+    }
+
+    /// One that can [lose power](Self::lose_power). Its syncs are only noted, so they take no time.
+    pub fn with_power_switch(settings: &[&str]) -> Cluster {
+        let mut cluster = TEMPLATE.copy();
+        cluster.unsynced = Some(Unsynced::new());
+        cluster.launch_with(&[&["fsync = on"], settings].concat());
         cluster
     }
 
@@ -151,6 +161,7 @@ impl Cluster {
         writeln!(configuration, "{}", settings.join("\n")).unwrap();
         let mut command = self.tool("postgres");
         command.arg("-k").arg(&self.directory);
+        self.unsynced.iter().for_each(|unsynced| unsynced.watch(&mut command));
         command.stderr(append(self.directory.join("log")).unwrap());
         self.postmaster = Some(command.spawn().unwrap());
         self.wait_until_up();
@@ -166,6 +177,15 @@ impl Cluster {
     pub fn crash(&mut self) {
         self.shut_down("immediate");
         self.launch_with(&[]);
+    }
+
+    /// A crash that also drops and tears what was written and not synced. Returns the number of
+    /// sectors that were lost.
+    pub fn lose_power(&mut self, dice: &mut Dice) -> u64 {
+        self.shut_down("immediate");
+        let lost = self.unsynced.as_ref().expect("a power switch").lose(&self.data(), dice);
+        self.launch_with(&[]);
+        lost
     }
 
     /// Waits until the server accepts connections.
@@ -207,7 +227,8 @@ impl Cluster {
     }
 
     fn unstarted(bin: &'static Path) -> Cluster {
-        Cluster { bin, directory: STAGE.directory(), postmaster: None, alarms: ALARMS.to_vec() }
+        let (directory, alarms) = (STAGE.directory(), ALARMS.to_vec());
+        Cluster { bin, directory, postmaster: None, alarms, unsynced: None }
     }
 
     fn shut_down(&mut self, mode: &str) {

@@ -19,6 +19,7 @@ mod cluster;
 mod dice;
 mod inject;
 mod oracle;
+mod power;
 mod session;
 mod stage;
 mod twin;

@@ -188,13 +188,18 @@ fn prefix_paths(program: &Path, directories: &[PathBuf], root: &Path) {
     fs::write(program, file.into_inner()).unwrap();
 }
 
-/// For `dev`, it builds with the flags and dependency features of `cargo test`, so only our crate is compiled.
-fn install_extension(bin: &Path) {
+pub fn cargo() -> Command {
     let mut cargo = Command::new(env!("CARGO"));
     // Cargo set these for the test, and build scripts would take them for a change.
     remove_variables(&mut cargo, &["CARGO_PKG_", "CARGO_MANIFEST_", "OUT_DIR"]);
+    cargo.current_dir(env!("CARGO_MANIFEST_DIR"));
     cargo
-        .current_dir(env!("CARGO_MANIFEST_DIR"))
+}
+
+/// For `dev`, it builds with the flags and dependency features of `cargo test`, so only our crate is compiled.
+fn install_extension(bin: &Path) {
+    let mut cargo = cargo();
+    cargo
         .args(["pgrx", "install", "--no-default-features", "--features"])
         .arg(format!("pg{MAJOR} pg_test"))
         .arg("--pg-config")

@@ -1,4 +1,4 @@
-//! Vacuums with random options, under writers, cancels and crashes, with a stock standby.
+//! Vacuums with random options, under writers, cancels, crashes and power losses, with a stock standby.
 //!
 //! | Variable | Meaning |
 //! |---|---|
@@ -35,6 +35,7 @@ const STANDBY_SETTINGS: &[&str] = &[
     "log_recovery_conflict_waits = on",
     "log_lock_waits = on",
     "wal_keep_size = 0",
+    "fsync = off",
 ];
 
 const WRITERS: usize = 3;
@@ -49,6 +50,9 @@ const REPORT_EVERY: Duration = Duration::from_secs(60);
 struct Totals {
     rounds: AtomicU64,
     crashes: AtomicU64,
+    /// Among the crashes.
+    power_losses: AtomicU64,
+    lost_sectors: AtomicU64,
     standby_crashes: AtomicU64,
     /// Calls that returned without an error.
     vacuums: AtomicU64,
@@ -69,11 +73,12 @@ impl fmt::Display for Totals {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Totals { rounds, crashes, standby_crashes, vacuums, jobs, interrupted, .. } = self;
         let Totals { stopped, several_passes, truncated, commits, .. } = self;
-        let Totals { searched, fell_short, postponed, .. } = self;
+        let Totals { searched, fell_short, postponed, power_losses, lost_sectors, .. } = self;
         let commits: u64 = commits.iter().map(|count| count.load(SeqCst)).sum();
         write!(
             f,
-            "{rounds:?} rounds, {crashes:?} crashes, {vacuums:?} vacuums \
+            "{rounds:?} rounds, {crashes:?} crashes ({power_losses:?} of them power losses, which \
+             undid {lost_sectors:?} sectors), {vacuums:?} vacuums \
              (at least {stopped:?} stopped early, {several_passes:?} with several index passes, \
              {truncated:?} truncating, {searched:?} with a search that succeeded, \
              {fell_short:?} with one that fell short, {postponed:?} pruning in Reap), \
@@ -94,7 +99,7 @@ fn writers_vacuums_and_crashes_lose_no_row() {
     let duration = Duration::from_secs(number("VACUUM_EXT_TORTURE_SECONDS", 8));
     let seed = number("VACUUM_EXT_TORTURE_SEED", 1);
 
-    let mut primary = Cluster::with(SETTINGS);
+    let mut primary = Cluster::with_power_switch(SETTINGS);
     let db = primary.connect();
     db.try_run(include_str!("schema.sql")).unwrap();
     db.run("SET wal_consistency_checking = ''");
@@ -133,7 +138,7 @@ fn writers_vacuums_and_crashes_lose_no_row() {
         replica.run("CHECKPOINT");
 
         totals.rounds.store(round, SeqCst);
-        let paths = [&totals.searched, &totals.fell_short, &totals.postponed];
+        let paths = [&totals.searched, &totals.fell_short, &totals.postponed, &totals.lost_sectors];
         let has_covered = paths.iter().all(|count| count.load(SeqCst) > 0);
         assert!(has_covered || round < 40, "a path has not been taken: {totals}");
         if start.elapsed() >= duration && has_covered {

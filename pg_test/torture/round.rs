@@ -75,6 +75,9 @@ impl Round<'_> {
                 // The postmaster ends every session before it recovers.
                 wait_for("the crash", || db.try_run("SELECT").err());
                 primary.wait_until_up();
+            } else if dice.one_in(2) {
+                self.totals.lost_sectors.fetch_add(primary.lose_power(&mut dice), SeqCst);
+                self.totals.power_losses.fetch_add(1, SeqCst);
             } else {
                 primary.crash();
             }
