@@ -22,13 +22,13 @@ const HEADERS: &str = "
 
 const FUNCTIONS: &str = "_bt_(start_vacuum|end_vacuum|end_vacuum_callback|checkpage|pagedel\
     |delitems_vacuum|pendingfsm_init|pendingfsm_finalize|vacuum_needs_cleanup\
-    |set_cleanup_info)\
+    |set_cleanup_info|allequalimage)\
     |brinRevmap(Initialize|Terminate|DesummarizeRange)|brinGetTupleForHeapBlock\
     |fsm_get_(max_)?avail|CheckDeadLockAlert|GetCurrentTimestamp|LockHeldByMe|find_all_inheritors|get_partition_ancestors\
     |standard_ProcessUtility|RegisterTimeout|enable_timeout_every|disable_timeout|get_timeout_active\
     |get_timeout_finish_time|err(start|code|context_msg|msg_internal|detail_internal|hint|finish)";
 const TYPES: &str = "BT(VacState|PendingFSM|VacuumPosting|VacuumPostingData|CycleId\
-    |PageOpaqueData|MetaPageData)|Brin(Revmap|Tuple)|FormData_pg_inherits|FSMPageData\
+    |PageOpaqueData|MetaPageData|Options)|Brin(Revmap|Tuple)|FormData_pg_inherits|FSMPageData\
     |TimeoutId|timeout_handler_proc|xl_heap_(prune|vacuum|freeze_tuple)";
 const CONSTANTS: &str = "BTP_.*|BT_(IS_POSTING|OFFSET_MASK|PIVOT_HEAP_TID_ATTR)|INDEX_ALT_TID_MASK|XLOG_HEAP2_.*\
     |BRIN_PLACEHOLDER_MASK|(C|INTERNAL)languageId|InheritsRelationId|StatisticRelidAttnumInhIndexId";

@@ -29,6 +29,7 @@ mod pruning;
 mod relations;
 mod scan;
 mod search;
+mod space;
 mod split_btree;
 mod stopping;
 mod strategy;

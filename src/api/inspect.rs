@@ -20,7 +20,7 @@ use std::ops::{Range, RangeInclusive};
 
 /// Of a picture's width and height, in characters.
 const SIDES: RangeInclusive<i32> = 1..=1000;
-const SAMPLE_PAGES: RangeInclusive<i32> = 1..=i32::MAX;
+pub const SAMPLE_PAGES: RangeInclusive<i32> = 1..=i32::MAX;
 
 sql_function!("vacuum_ext_vm_summary", vm_summary);
 sql_function!("vacuum_ext_vm_ranges", vm_ranges);

@@ -4,6 +4,7 @@ mod arguments;
 mod inspect;
 pub mod intercept;
 mod maintain;
+mod space;
 mod vacuum;
 
 pgrx::extension_sql_file!("../../sql/vacuum.sql", name = "vacuum");
@@ -11,3 +12,4 @@ pgrx::extension_sql_file!("../../sql/inspect.sql", name = "inspect", requires = 
 pgrx::extension_sql_file!("../../sql/history.sql", name = "history", requires = ["vacuum"]);
 pgrx::extension_sql_file!("../../sql/progress.sql", name = "progress", requires = ["vacuum"]);
 pgrx::extension_sql_file!("../../sql/maintain.sql", name = "maintain", requires = ["history"]);
+pgrx::extension_sql_file!("../../sql/space.sql", name = "space", requires = ["vacuum"]);

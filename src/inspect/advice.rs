@@ -3,7 +3,7 @@
 use super::blockers::{self, Blocker, Purpose};
 use super::changes::{self, Changes};
 use super::pressure::Sample;
-use super::{heaps, upkeep};
+use super::{bloat, heaps, upkeep};
 use crate::engine::options::Options;
 use crate::engine::plan::Plan;
 use crate::engine::steps::choose;
@@ -213,6 +213,7 @@ impl<'a> Advisor<'a> {
             holder
                 .clause(&kept.map_or(String::new(), |n| format!(", which keeps {n} deleted rows")))
         }));
+        clauses.extend(bloat::signs::clause(plan));
         let changes = changes::of_heap(heap, scan_counts.removed + sample.stubs_now, self.sampling);
         Advice {
             strategy: is_due.then_some(decision.strategy),

@@ -1,6 +1,7 @@
 //! Looks inside tables. Nothing here dirties a page, writes WAL or needs a primary.
 
 pub mod advice;
+pub mod bloat;
 pub mod blockers;
 pub mod changes;
 pub mod heaps;
@@ -9,9 +10,8 @@ pub mod pressure;
 mod upkeep;
 
 use crate::pg::check_for_interrupts;
-use crate::pg::heap::Heap;
 use crate::pg::runtime::inject;
-use crate::pg::storage::buffer::{Pinned, Ring};
+use crate::pg::storage::buffer::{Pinned, ReadOnly, Ring, Source};
 use crate::pg::storage::reader::Reader;
 use model::Block;
 
@@ -22,7 +22,7 @@ const BATCH: usize = 4096;
 
 /// Pins each of `blocks` in turn, and hands it on with what came beside its number.
 fn read_pages<T>(
-    heap: &Heap,
+    source: &impl Source<Access = ReadOnly>,
     mut blocks: impl Iterator<Item = (Block, T)>,
     mut each: impl FnMut(Pinned, T),
 ) {
@@ -32,7 +32,7 @@ fn read_pages<T>(
         if batch.is_empty() {
             return;
         }
-        for (pin, extra) in Reader::new(heap, &ring, &batch).zip(extras) {
+        for (pin, extra) in Reader::new(source, &ring, &batch).zip(extras) {
             check_for_interrupts();
             inject::point("inspect_page", pin.block());
             each(pin, extra);

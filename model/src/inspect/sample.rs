@@ -29,6 +29,14 @@ pub struct Candidates {
 }
 
 impl Candidates {
+    /// Every block of a relation.
+    pub fn all(pages: Block) -> Self {
+        let (groups, rest) = (pages / GROUP_BLOCKS, pages % GROUP_BLOCKS);
+        let whole = Span { group: 0, groups, mask: u32::MAX };
+        let last = Span { group: groups, groups: 1, mask: (1 << rest) - 1 };
+        Self { spans: vec![whole, last], count: pages }
+    }
+
     /// Adds the stretch's pages that are not all-visible.
     pub fn add(&mut self, stretch: Stretch) {
         self.add_masked(stretch, stretch.present & !stretch.visible);

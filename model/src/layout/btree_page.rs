@@ -124,7 +124,7 @@ impl Lookup<'_> {
 
 /// A TID stores the high half of its block number first.
 #[inline(always)]
-pub(super) fn block_of(tid: &[u8]) -> Block {
+pub(crate) fn block_of(tid: &[u8]) -> Block {
     u32_at(tid, 0).rotate_left(16)
 }
 
@@ -189,7 +189,7 @@ impl Deletions {
 }
 
 /// The entry's own TID holds the position and the length of its list.
-pub(super) fn posting_list<'a>(
+pub(crate) fn posting_list<'a>(
     page: Page<'a>,
     item: Item,
     head: &[u8],

@@ -60,6 +60,11 @@ impl Item {
     pub fn position(self) -> usize {
         (self.0 & 0x7fff) as usize
     }
+
+    /// Of the tuple, without its padding.
+    pub fn length(self) -> usize {
+        (self.0 >> 17) as usize
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -142,6 +147,6 @@ impl Builder {
     pub fn tuple(&mut self, tuple: &[u8]) {
         self.upper -= tuple.len().next_multiple_of(8);
         self.bytes[self.upper..][..tuple.len()].copy_from_slice(tuple);
-        self.pointer(ItemState::Normal, self.upper);
+        self.pointer(ItemState::Normal, self.upper | tuple.len() << 17);
     }
 }

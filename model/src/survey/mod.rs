@@ -154,6 +154,11 @@ impl Survey {
         self.all_visible() && !self.found.has_xmax && !self.found.newest_xmin.is_normal()
     }
 
+    /// Of the tuple at `offset`, which must have one.
+    pub fn fate(&self, offset: Offset) -> Fate {
+        self.verdicts[usize::from(offset) % SLOTS].fate
+    }
+
     /// The hint bits that the tuple at `offset` lacks, as long as `found.unhinted` is not zero.
     #[inline(always)]
     pub fn hint(&self, offset: Offset) -> u16 {

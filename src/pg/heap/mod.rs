@@ -1,5 +1,6 @@
 //! A relation whose pages are heap pages, and what a vacuum does to it as a whole.
 
+pub mod columns;
 pub mod free_space;
 pub mod map_peek;
 pub mod prune;
@@ -46,7 +47,7 @@ impl Heap {
     }
 
     /// TOAST tables take only some options, and the others are left at zero.
-    fn fillfactor(&self) -> u32 {
+    pub fn fillfactor(&self) -> u32 {
         self.options()
             .filter(|_| !self.class.is_toast)
             .map_or(100, |options| options.fillfactor as u32)

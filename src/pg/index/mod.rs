@@ -2,6 +2,7 @@
 
 mod brin;
 pub mod btree;
+pub mod inspected;
 pub mod parallel_safety;
 pub mod search;
 

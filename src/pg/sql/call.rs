@@ -130,13 +130,17 @@ impl Call {
         Some(days * 86_400.0 + interval.time as f64 / 1e6)
     }
 
-    /// The argument `rel`, which every function that has it requires.
+    /// The argument `rel`.
+    pub fn relation_if_any(&self) -> Option<Oid> {
+        self.datum("rel", pg_sys::REGCLASSOID).map(|datum| Oid::from(datum.value() as u32))
+    }
+
+    /// The same, for a function that requires it.
     pub fn relation(&self) -> Oid {
-        let Some(datum) = self.datum("rel", pg_sys::REGCLASSOID) else {
+        self.relation_if_any().unwrap_or_else(|| {
             let hint = "Name a table, as in 'public.orders'.";
             Error::new(Code::ERRCODE_NULL_VALUE_NOT_ALLOWED, "the table is NULL", hint).raise()
-        };
-        Oid::from(datum.value() as u32)
+        })
     }
 
     /// Whether this is a `CALL` from a place where a procedure may commit.
