@@ -16,12 +16,21 @@ const NEGLIGIBLE: f64 = 0.005;
 /// Bounds the memory, however large the sample is.
 const MOST_KEYS: u32 = 100_000;
 
-/// The pages after a rebuild, or `None` if that cannot be known.
+#[derive(Clone, Copy)]
+pub struct Needed {
+    /// After `REINDEX`.
+    pub rebuilt: Block,
+    /// After `VACUUM FULL`.
+    pub rewritten: Block,
+}
+
+/// `None` if it cannot be known. `kept` is the share of a TOAST table that a rewrite keeps.
 pub fn needed(
     index: &Inspected,
     (heap, size): (&Heap, &HeapSize),
+    kept: f64,
     sampling: Sampling,
-) -> Option<Block> {
+) -> Option<Needed> {
     let method = index.build_method().filter(|_| index.is_valid())?;
     // A partial index may hold just the few rows that have died.
     let has_dead = index.is_partial() || size.dead > size.rows * NEGLIGIBLE;
@@ -40,7 +49,9 @@ pub fn needed(
     // GIN has any number of entries for a row, and hash has none for a NULL.
     let has_one_per_row = matches!(method, Method::Btree { .. } | Method::Gist { .. });
     let is_covered = has_one_per_row && has_dead && !index.is_partial();
-    sample.needed(pages, Table { rows: size.rows, is_covered }, &live)
+    let after =
+        |reinserted| sample.needed(pages, Table { rows: size.rows, is_covered, reinserted }, &live);
+    Some(Needed { rebuilt: after(None)?, rewritten: after(heap.class.is_toast.then_some(kept))? })
 }
 
 pub fn can_rebuild_concurrently(index: &Inspected, heap: &Heap) -> bool {

@@ -105,11 +105,11 @@ impl Report {
                 }
             };
             let (pages, needed) =
-                (index.pages(), index::needed(&index, (heap, &size), self.sampling));
-            let pays = needed.is_some_and(|needed| Bar::REMEDY.is_passed(pages, needed))
+                (index.pages(), index::needed(&index, (heap, &size), kept, self.sampling));
+            let pays = needed.is_some_and(|needed| Bar::REMEDY.is_passed(pages, needed.rebuilt))
                 && index::can_rebuild_concurrently(&index, heap);
             let remedy = pays.then(|| format!("REINDEX INDEX CONCURRENTLY {}", index.name()));
-            self.rows.push(row.with(pages, needed, remedy));
+            self.rows.push(row.with(pages, needed.map(|needed| needed.rewritten), remedy));
         }
     }
 

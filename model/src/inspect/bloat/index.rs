@@ -13,8 +13,8 @@ use std::collections::{BTreeMap, HashSet};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 const LOOKUPS_PER_KEY: usize = 8;
-/// A fresh GIN, GiST or hash index can be this much larger than our estimate.
-const UNCERTAINTY: f64 = 1.6;
+/// How much more the last leaf holds if a B-tree is filled by inserts, and not by a build.
+const LAST_LEAF_EXTRA: f64 = 0.11;
 /// What is left of a page of GIN's pending list, which is anything from a tenth to two pages.
 const MERGED_SHARE: f64 = 0.5;
 
@@ -51,6 +51,8 @@ pub struct Table {
     pub rows: f64,
     /// The index has one entry for each row.
     pub is_covered: bool,
+    /// It is a TOAST table, of which a rewrite inserts this share anew.
+    pub reinserted: Option<f64>,
 }
 
 impl IndexSample {
@@ -139,6 +141,8 @@ impl IndexSample {
             Some(totals) => totals.leaves / totals.rows * table.rows,
             None => live.leaves,
         };
+        let reinsert = |kept: f64| (leaves * kept - LAST_LEAF_EXTRA).max((leaves * kept).min(1.0));
+        let leaves = table.reinserted.map_or(leaves, reinsert);
         let roots = self.posting_roots.min(self.posting_leaves * share);
         let pivot = self.pivots.0 as f64 / self.pivots.1.max(1) as f64;
         let sorted = self.method.pages(leaves, pivot, table.rows) + roots;
@@ -146,8 +150,8 @@ impl IndexSample {
             return None;
         }
         let needed = sorted + self.unsorted * MERGED_SHARE;
-        let looks_fresh = (needed..=needed * UNCERTAINTY).contains(&pages.into());
-        Some(if looks_fresh && !self.method.is_predictable() { pages } else { needed as Block })
+        let looks_fresh = (needed..=self.method.largest_fresh(needed)).contains(&pages.into());
+        Some(if looks_fresh { pages } else { needed as Block })
     }
 }
 

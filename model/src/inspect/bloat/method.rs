@@ -75,9 +75,15 @@ impl Method {
         }
     }
 
-    /// Whether a build's size follows from the entries, and not from their order too.
-    pub fn is_predictable(self) -> bool {
-        matches!(self, Self::Btree { .. })
+    /// The most pages that a build can give, if we expect `pages`.
+    pub fn largest_fresh(self, pages: f64) -> f64 {
+        match self {
+            Self::Btree { .. } => pages,
+            // Their size depends on the order of the entries too.
+            Self::Gin | Self::Gist { .. } => pages * 1.6,
+            // The server only estimates the rows, and may double the buckets once more.
+            Self::Hash { .. } => pages * 2.0 - 2.0,
+        }
     }
 }
 
