@@ -56,6 +56,7 @@ impl<'a> BtreePage<'a> {
     }
 
     /// A leaf entry's TIDs, and where its key ends.
+    #[inline(always)]
     fn tids(self, item: Item) -> Result<(&'a [[u8; TID_SIZE]], usize), Malformed> {
         let head: &[u8; 8] = self.0.head(item)?;
         Ok(match u16_at(head, TID_SIZE) {
@@ -79,7 +80,8 @@ impl<'a> BtreePage<'a> {
             let tid = &tids[if is_last { tids.len() - 1 } else { 0 }];
             Ok(End { key: self.key(item, self.0.head(item)?, key_end), block: block_of(tid) })
         };
-        let Some((first, last)) = self.entries().next().zip(self.entries().last()) else {
+        let last = self.0.item(self.0.item_count() as Offset);
+        let Some((first, last)) = self.entries().next().zip(last) else {
             return Ok(None);
         };
         Ok(Some((end(first, false)?, end(last, true)?)))

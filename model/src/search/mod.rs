@@ -161,7 +161,11 @@ impl<T: Tree> Search<'_, T> {
         // The longer a run of dead leaves has been, the likelier it is to go on.
         let wanted = (streak as usize / 2).min(MOST_AHEAD).min(gap.nodes.len() - 1);
         for distance in ahead.max(1)..=wanted {
-            self.tree.prefetch(gap.nodes[at.abs_diff(distance)].block);
+            let [before, block] = [distance - 1, distance].map(|d| gap.nodes[at.abs_diff(d)].block);
+            // The kernel sees a sequential read coming, and advice would only get in its way.
+            if block != before.wrapping_add(1) {
+                self.tree.prefetch(block);
+            }
         }
         self.reads += 1;
         self.probes += u32::from(streak == 0);

@@ -9,20 +9,22 @@ use std::sync::atomic::Ordering::Relaxed;
 
 pub struct Tally<'a> {
     set: DeadSet<'a>,
-    /// A bit for each of the set's, in the same place.
-    ticks: Vec<u32>,
+    /// The set's bitmaps, in the same places, less the items that are ticked.
+    left: Vec<u32>,
     missing: u64,
+    /// The last block that was asked for, and where its bitmap is.
+    last: (Block, Range<usize>),
 }
 
 impl<'a> Tally<'a> {
     /// The set must not change while the tally lasts. `None` if there is no memory for it.
     pub fn new(set: DeadSet<'a>) -> Option<Self> {
-        let mut ticks = Vec::new();
-        ticks.try_reserve_exact(set.bytes_used() / 4).ok()?;
-        ticks.resize(set.bytes_used() / 4, 0);
-        let words = set.all_blocks().flat_map(|block| set.page(block).0);
-        let missing = words.map(|word| u64::from(word.load(Relaxed).count_ones())).sum();
-        Some(Self { set, ticks, missing })
+        let (words, mut left) = (&set.words[..set.bytes_used() / 4], Vec::new());
+        left.try_reserve_exact(words.len()).ok()?;
+        left.extend(words.iter().map(|word| word.load(Relaxed)));
+        let bitmaps = set.all_blocks().flat_map(|block| &left[set.bitmap(block)]);
+        let missing = bitmaps.map(|word| u64::from(word.count_ones())).sum();
+        Some(Self { set, left, missing, last: (0, set.bitmap(0)) })
     }
 
     pub fn set(&self) -> DeadSet<'a> {
@@ -30,13 +32,14 @@ impl<'a> Tally<'a> {
     }
 
     /// Any TID may be given. One that is not in the set, or is ticked already, counts for nothing.
-    #[inline]
+    #[inline(always)]
     pub fn tick(&mut self, block: Block, offset: Offset) {
-        if self.set.contains(block, offset) {
-            let word = self.set.bitmap(block).start + usize::from(offset / 32);
-            let (ticks, bit) = (&mut self.ticks[word], 1 << (offset % 32));
-            self.missing -= u64::from(*ticks & bit == 0);
-            *ticks |= bit;
+        if block != self.last.0 {
+            self.last = (block, self.set.bitmap(block));
+        }
+        if let Some(word) = self.left[self.last.1.clone()].get_mut(usize::from(offset / 32)) {
+            self.missing -= u64::from(*word >> (offset % 32) & 1);
+            *word &= !(1 << (offset % 32));
         }
     }
 
