@@ -51,15 +51,32 @@ pub fn common_request(call: &Call) -> Request {
         ("heap_only", Some(Strategy::HeapOnly)),
     ];
     let options = Options {
-        workers: call.int("workers").map(|n| within("workers", n, WORKERS) as u32),
         strategy: choice(call, "strategy", &strategies),
         freeze: flag("freeze"),
         disable_page_skipping: flag("disable_page_skipping"),
-        verbose: flag("verbose"),
         truncate: call.bool("truncate"),
         work_mem_kb: size(call, "maintenance_work_mem", WORK_MEM_KB, false),
         ring_kb: size(call, "buffer_usage_limit", RING_KB, true),
-        yield_to_locks: flag("yield_to_locks"),
+        hints: choice(
+            call,
+            "hint_bits",
+            &[("when_dirty", Hints::WhenDirty), ("always", Hints::Always)],
+        ),
+        ..pace(call)
+    };
+    Request {
+        options,
+        process_toast: call.bool("process_toast").unwrap_or(true),
+        and_analyze: flag("and_analyze"),
+    }
+}
+
+/// The arguments that `shrink` has too: how hard to work, and for how long.
+pub fn pace(call: &Call) -> Options {
+    Options {
+        workers: call.int("workers").map(|n| within("workers", n, WORKERS) as u32),
+        verbose: call.bool("verbose").unwrap_or(false),
+        yield_to_locks: call.bool("yield_to_locks").unwrap_or(false),
         cost_delay_ms: call
             .float("cost_delay_ms")
             .map(|ms| within("cost_delay_ms", ms, COST_DELAY_MS)),
@@ -69,19 +86,9 @@ pub fn common_request(call: &Call) -> Request {
             "cost_mode",
             &[("shared", Mode::Shared), ("divided", Mode::Divided)],
         ),
-        hints: choice(
-            call,
-            "hint_bits",
-            &[("when_dirty", Hints::WhenDirty), ("always", Hints::Always)],
-        ),
         deadline: deadline(call),
         wal_limits: wal_limits(call),
         ..Options::default()
-    };
-    Request {
-        options,
-        process_toast: call.bool("process_toast").unwrap_or(true),
-        and_analyze: flag("and_analyze"),
     }
 }
 

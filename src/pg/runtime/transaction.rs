@@ -131,6 +131,25 @@ impl Transactions {
         result
     }
 
+    /// Runs `body`, which may call `each`, and after an error goes on in a new transaction. So a
+    /// procedure can record the cancel that ends it. Whatever in `body` runs SQL or a user's code
+    /// must be inside `attempt`, or the server refuses the rollback.
+    pub fn recover<R>(self, body: impl FnOnce() -> R) -> Result<R, Error> {
+        assert_eq!(self, Self::Procedure);
+        // SAFETY: the context is the procedure's own, which outlasts its transactions. `enter` has
+        // committed, so every active snapshot is one that `each` has pushed.
+        unsafe {
+            let memory = pg_sys::CurrentMemoryContext;
+            error::catch(body).inspect_err(|_| {
+                pg_sys::CurrentMemoryContext = memory;
+                while pg_sys::ActiveSnapshotSet() {
+                    pg_sys::PopActiveSnapshot();
+                }
+                pg_sys::SPI_rollback();
+            })
+        }
+    }
+
     /// As `each`, but a transaction of our own holds back nobody's cleanup. In return its
     /// snapshot protects nothing, so `body` must not read or write rows.
     pub fn each_vacuum<R: Send>(self, body: impl FnOnce() -> R) -> R {
