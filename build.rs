@@ -13,6 +13,8 @@ const HEADERS: &str = "
 #include \"catalog/pg_inherits.h\"
 #include \"catalog/pg_language.h\"
 #include \"catalog/pg_statistic.h\"
+#include \"lib/stringinfo.h\"
+#include \"libpq/pqmq.h\"
 #include \"storage/fsm_internals.h\"
 #include \"storage/proc.h\"
 #include \"tcop/utility.h\"
@@ -25,6 +27,7 @@ const FUNCTIONS: &str = "_bt_(start_vacuum|end_vacuum|end_vacuum_callback|checkp
     |set_cleanup_info|allequalimage)\
     |brinRevmap(Initialize|Terminate|DesummarizeRange)|brinGetTupleForHeapBlock\
     |fsm_get_(max_)?avail|CheckDeadLockAlert|GetCurrentTimestamp|LockHeldByMe|find_all_inheritors|get_partition_ancestors\
+    |pq_redirect_to_shm_mq|pq_parse_errornotice\
     |standard_ProcessUtility|RegisterTimeout|enable_timeout_every|disable_timeout|get_timeout_active\
     |get_timeout_finish_time|err(start|code|context_msg|msg_internal|detail_internal|hint|finish)";
 const TYPES: &str = "BT(VacState|PendingFSM|VacuumPosting|VacuumPostingData|CycleId\

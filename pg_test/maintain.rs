@@ -1,7 +1,11 @@
 //! `maintain`: what it picks, in which order, and how it gets past trouble.
 
+mod budget;
 mod cron;
+mod databases;
+mod monitoring;
 mod standbys;
+mod watching;
 mod windows;
 
 use crate::support::{BLOATED, Cluster, Row, Session};
@@ -27,6 +31,10 @@ fn last_run(db: &Session) -> Vec<String> {
            AND relation !~ '^(pg_|vacuum_ext|information_schema)'
          ORDER BY started_at",
     )
+}
+
+fn last_job(db: &Session) -> Row {
+    db.row("SELECT * FROM vacuum_ext.job_history ORDER BY run_id DESC")
 }
 
 fn newest(db: &Session, table: &str) -> Row {
@@ -135,6 +143,11 @@ fn bad_input_is_refused_before_any_work() {
         ("tables => '{a, a.b.c}'", "22023"),
         ("tables => '{a(}'", "22023"),
         ("exclude => ARRAY['\"a']", "22023"),
+        ("jobs => 0", "22023"),
+        ("fail_on => 'warning'", "22023"),
+        ("databases => '{shop.orders}'", "22023"),
+        ("databases => '{a(}'", "22023"),
+        ("databases => '{NULL}'", "22004"),
         ("tables => NULL", "22004"),
         ("exclude => NULL", "22004"),
         ("tables => '{a, NULL}'", "22004"),
@@ -187,6 +200,8 @@ fn a_table_that_an_old_snapshot_holds_is_not_rescanned() {
     assert_eq!(db.int("SELECT vacuum_count FROM pg_stat_user_tables WHERE relname = 'a'"), 1);
     holder.run("COMMIT");
     db.run("CALL vacuum_ext.maintain(tables => '{a}')");
+    assert_eq!((db.stored("a"), db.pages("a")), (0, 5), "five pages are worth no exclusive lock");
+    db.run("CALL vacuum_ext.maintain(tables => '{a}', truncate => true)");
     assert_eq!(db.pages("a"), 0);
 }
 
@@ -233,7 +248,9 @@ fn a_second_job_passes_the_first_and_a_dropped_table_is_skipped() {
     assert_eq!(last_run(&second), ["b locked", "a done"]);
     pause.release();
     first.rows();
-    assert_eq!(last_run(&db), ["b done"]);
+    let firsts = "SELECT relation || ' ' || outcome FROM vacuum_ext.history
+                  WHERE run_id = (SELECT min(run_id) FROM vacuum_ext.job_history)";
+    assert_eq!(db.column(firsts), ["public.b done"]);
     assert!(db.notices().is_empty());
 }
 

@@ -169,7 +169,10 @@ CREATE TYPE vacuum_ext.advice AS (
     urgency double precision,
     xid_age bigint,
     mxid_age bigint,
-    needs_analyze boolean
+    needs_analyze boolean,
+    bytes bigint,
+    removable_bytes bigint,
+    removable_percent double precision
 );
 COMMENT ON TYPE vacuum_ext.advice IS 'What a run would do to one heap, and how urgent that is.';
 
@@ -178,4 +181,4 @@ RETURNS SETOF vacuum_ext.advice
 LANGUAGE c VOLATILE PARALLEL UNSAFE
 AS 'MODULE_PATHNAME', 'vacuum_ext_advise';
 COMMENT ON FUNCTION vacuum_ext.advise IS
-    'Explains every heap of this database that the caller may vacuum, most urgent first.';
+    'Explains every heap of this database that the caller may inspect, most urgent first.';

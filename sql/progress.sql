@@ -39,7 +39,7 @@ SELECT
     END AS waiting_for
 FROM pg_catalog.pg_stat_get_progress_info('VACUUM') AS run
 LEFT JOIN pg_catalog.pg_database AS db ON db.oid OPERATOR(pg_catalog.=) run.datid
-LEFT JOIN LATERAL pg_catalog.pg_stat_get_activity(run.pid) AS activity ON true
+LEFT JOIN pg_catalog.pg_stat_activity AS activity ON activity.pid OPERATOR(pg_catalog.=) run.pid
 CROSS JOIN LATERAL (SELECT run.param17 OPERATOR(pg_catalog.=) x'766163657874'::bigint) AS mark (is_ours)
 CROSS JOIN LATERAL (SELECT CASE
     WHEN run.param1 OPERATOR(pg_catalog.>=) 5 THEN 1000

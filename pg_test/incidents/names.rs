@@ -24,7 +24,7 @@ fn thousands_of_patterns_find_their_tables_within_the_budget() {
 fn a_pattern_is_answered_or_refused_with_its_limit_and_is_not_echoed_whole() {
     let (_cluster, db) =
         start("CREATE TABLE t AS SELECT 1; DELETE FROM t; SET statement_timeout = '20 s'");
-    db.run("CALL vacuum_ext.maintain(tables => ARRAY[repeat('*', 1000)])");
+    db.run("CALL vacuum_ext.maintain(tables => ARRAY[repeat('*', 1000)], truncate => true)");
     assert_eq!(db.pages("t"), 0);
     for (argument, limit) in [
         ("tables => ARRAY[repeat('?*', 1000)]", "64"),
@@ -58,10 +58,10 @@ fn a_name_with_any_bytes_is_vacuumed_excluded_and_recorded() {
         ));
         let size = "SELECT pg_relation_size(quote_ident(odd()))";
         assert_eq!(db.int("SELECT count(*) FROM vacuum_ext.advise() WHERE relation = quote_ident(odd())::regclass"), 1);
-        db.run("CALL vacuum_ext.maintain(exclude => ARRAY[odd()])");
+        db.run("CALL vacuum_ext.maintain(exclude => ARRAY[odd()], truncate => true)");
         assert_eq!((db.int(size), db.notices().len()), (8192, 0), "{encoding}");
         db.run("CALL vacuum_ext.maintain(tables => ARRAY[odd() || '*', odd() || 'z'], \"verbose\" => true,
-                 and_analyze => false)");
+                 and_analyze => false, truncate => true)");
         assert_eq!(db.int(size), 0, "{encoding}");
         assert!(db.is(
             "SELECT true FROM vacuum_ext.history WHERE relation = 'public.' || quote_ident(odd())"

@@ -177,5 +177,5 @@ fn inheritance_children_are_mentioned_by_run_and_found_by_maintain() {
     db.run("CALL vacuum_ext.maintain(exclude => '{t}')");
     assert_eq!(db.stored("chunks.two"), 1000);
     db.run(MAINTAIN);
-    assert_eq!(db.pages("chunks.two"), 0);
+    assert_eq!(db.stored("chunks.two"), 0);
 }

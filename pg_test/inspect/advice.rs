@@ -106,6 +106,34 @@ fn bloat_is_found_when_the_statistics_were_lost_and_the_worst_comes_first() {
 }
 
 #[test]
+fn a_monitor_is_told_what_is_wrong_and_how_much_and_small_catalogs_wait() {
+    let cluster = Cluster::start();
+    let db = cluster.connect();
+    db.run(
+        "CREATE ROLE watcher LOGIN IN ROLE pg_monitor; VACUUM;
+         CREATE TABLE gone (id int PRIMARY KEY); DROP TABLE gone;
+         CREATE TABLE t (id int); INSERT INTO t SELECT generate_series(1, 22600);
+         DELETE FROM t WHERE id % 4 = 0",
+    );
+    let watcher = cluster.connect_to("postgres", "watcher");
+    let due = || watcher.rows("SELECT * FROM vacuum_ext.advise() WHERE strategy <> 'none'");
+    assert_eq!(Vec::from_iter(due().iter().map(|row| row.text("relation"))), ["t"]);
+    let (told, bytes) = (advice(&watcher, "t"), db.int("SELECT pg_relation_size('t')"));
+    assert_eq!((told.int("bytes"), told.int("removable_bytes")), (bytes, bytes / 4));
+    assert_eq!(told.text("removable_percent"), "25");
+    let start = "It has 5650 dead rows, 25.0% of its size. A run would read 100 pages.";
+    assert!(told.text("reason").starts_with(start), "{told:?}");
+
+    // A catalog waits for so many jobs, or until it has enough to remove.
+    let vacuums = "SELECT pg_stat_get_vacuum_count('pg_index'::regclass)";
+    let before = db.int(vacuums);
+    (0..9).for_each(|_| db.run("CALL vacuum_ext.maintain(tables => '{t, pg_index}')"));
+    assert_eq!(db.int(vacuums), before + 1);
+    db.run("SELECT lo_unlink(lo_create(0)) FROM generate_series(1, 3000)");
+    assert_eq!(due()[0].text("relation"), "pg_largeobject_metadata");
+}
+
+#[test]
 fn analyze_is_due_by_the_table_s_own_threshold() {
     let cluster = Cluster::start();
     let db = cluster.connect();

@@ -59,7 +59,7 @@ fn short_windows_finish_a_table_and_keep_its_oldest_xid() {
     let (_cluster, db, oldest) = table();
     let rows = windows(&db);
     assert_eq!(db.class("t", "relfrozenxid"), oldest);
-    assert_eq!(rows.iter().map(|row| row.int("tuples_removed")).sum::<i64>(), 3200);
+    assert_eq!(db.int("SELECT sum(tuples_removed) FROM vacuum_ext.history"), 3200);
     assert!(rows.last().unwrap().text("reason").contains("went on from block"));
     assert_eq!(db.class("t", "pg_stat_get_vacuum_count(oid)"), "1");
     assert_eq!(db.stored("t"), 6401);

@@ -330,7 +330,7 @@ impl Session {
         let disguise = |kind, has_rules| {
             self.run(&format!(
                 "UPDATE pg_class SET relkind = '{kind}', relhasrules = {has_rules}
-                 WHERE oid = ANY ('{{vacuum_ext.state_rows, vacuum_ext.history_rows}}'::regclass[])"
+                 WHERE relnamespace = 'vacuum_ext'::regnamespace AND relname ~ '_rows$'"
             ));
         };
         disguise('r', false);

@@ -113,7 +113,7 @@ pub fn block_range(call: &Call) -> (Block, Option<Block>) {
 }
 
 /// NULL stands for the first of `choices`.
-fn choice<T: Copy>(call: &Call, name: &str, choices: &[(&str, T)]) -> T {
+pub fn choice<T: Copy>(call: &Call, name: &str, choices: &[(&str, T)]) -> T {
     let Some(given) = call.text(name) else { return choices[0].1 };
     let found = choices.iter().find(|(word, _)| word.eq_ignore_ascii_case(given.trim_ascii()));
     found.map(|(_, value)| *value).unwrap_or_else(|| {

@@ -108,7 +108,9 @@ fn explain(call: &Call) {
 }
 
 fn advise(call: &Call) {
-    let (options, sampling, mut rows) = (Options::default(), sampling(call), call.rows());
+    let least_truncation = inspect::upkeep::LEAST_UNATTENDED_TRUNCATION;
+    let options = Options { least_truncation, ..Options::default() };
+    let (sampling, mut rows) = (sampling(call), call.rows());
     let states = States::all();
     let past = |heap: &Heap| states.past(heap);
     for (_, advice) in Advisor::new(&options, sampling, &past).advise_all() {

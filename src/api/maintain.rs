@@ -1,35 +1,89 @@
-//! The procedure `maintain`.
+//! The procedure `maintain`, and the functions that go with it.
 
-use super::arguments::common_request;
+use super::arguments::{choice, common_request, within};
 use super::vacuum::permit_to_commit;
-use crate::jobs::maintain::schedule;
+use crate::inspect::{health, upkeep};
+use crate::jobs::history::job_log::Ending;
+use crate::jobs::maintain::databases::Databases;
+use crate::jobs::maintain::schedule::{self, Assignment};
 use crate::jobs::maintain::selection::Selection;
+use crate::jobs::maintain::tally::Verdict;
 use crate::pg::process::lock::Wait;
-use crate::pg::runtime::error::Error;
+use crate::pg::runtime::error::{Code, Error};
+use crate::pg::runtime::transaction::Transactions;
 use crate::pg::sql::call::{Call, sql_function};
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
+const JOBS: RangeInclusive<i32> = 1..=1024;
+
 sql_function!("vacuum_ext_maintain", maintain);
+sql_function!("vacuum_ext_databases", databases);
+sql_function!("vacuum_ext_health", health);
+
+/// Each includes those before it.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum FailOn {
+    Error,
+    Danger,
+    Incomplete,
+}
 
 fn maintain(call: &Call) {
     let permit = permit_to_commit(call, "vacuum_ext.maintain");
     let mut request = common_request(call);
     request.options.lock_wait = lock_wait(call);
     request.options.yield_to_locks = call.bool("yield_to_locks").unwrap_or(true);
+    if request.options.truncate.is_none() {
+        request.options.least_truncation = upkeep::LEAST_UNATTENDED_TRUNCATION;
+    }
     let selection = Selection::new(call.texts("tables"), call.texts("exclude"));
-    let failures = schedule::run(&permit, request, call.bool("and_analyze"), &selection);
+    let (mut jobs, mut fail_on, mut databases) = (1, FailOn::Error, Databases::this());
+    // 0.1.0's SQL has none of these.
+    if call.has("jobs") {
+        jobs = call.int("jobs").map_or(1, |jobs| within("jobs", jobs, JOBS) as u32);
+        let levels = [
+            ("error", FailOn::Error),
+            ("danger", FailOn::Danger),
+            ("incomplete", FailOn::Incomplete),
+        ];
+        fail_on = choice(call, "fail_on", &levels);
+        if let Some(patterns) = call.texts("databases") {
+            databases = Transactions::Callers.each(|| Databases::matching(Some(patterns)));
+        }
+    }
+    let analyzes = call.bool("and_analyze");
+    let assignment = Assignment { request, analyzes, selection, databases, jobs };
     // Only an error marks a run as failed in pg_cron.
+    if let Some(error) = failure(schedule::run(&permit, assignment), fail_on) {
+        error.raise();
+    }
+}
+
+fn failure(Verdict { summary, failures, danger }: Verdict, fail_on: FailOn) -> Option<Error> {
     if let Some(first) = failures.first() {
         let others =
             Some(failures.len() - 1).filter(|&n| n > 0).map(|n| format!(" (and {n} more)"));
-        Error {
+        return Some(Error {
             message: format!("{}{}", first.message, others.unwrap_or_default()),
             hint: Some(
                 "The other tables were done. See the column error of vacuum_ext.history.".into(),
             ),
             ..first.clone()
+        });
+    }
+    let reason = summary.reason.unwrap_or_default();
+    let error = |message: String| {
+        let hint =
+            "See vacuum_ext.health() and vacuum_ext.job_history. The work that was done is kept.";
+        Error::new(Code::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, message, hint)
+    };
+    match danger {
+        Some(danger) if fail_on >= FailOn::Danger => {
+            Some(error(format!("vacuum_ext.maintain leaves a danger: {danger}")).detail(reason))
         }
-        .raise();
+        _ => (fail_on == FailOn::Incomplete && summary.outcome != Ending::Done)
+            .then(|| error(format!("vacuum_ext.maintain is incomplete: {reason}"))),
     }
 }
 
@@ -42,4 +96,15 @@ fn lock_wait(call: &Call) -> Wait {
             Error::bad_argument("lock_timeout cannot be negative", hint).raise()
         }
     }
+}
+
+fn databases(call: &Call) {
+    let patterns = call.texts("databases");
+    let found = patterns.map_or_else(Databases::this, |given| Databases::matching(Some(given)));
+    call.lines(found.list.into_iter().map(|database| database.name).collect());
+}
+
+fn health(call: &Call) {
+    let mut rows = call.rows();
+    health::check().iter().for_each(|finding| rows.push(finding));
 }

@@ -7,29 +7,32 @@ use super::{bloat, heaps, upkeep};
 use crate::engine::options::Options;
 use crate::engine::plan::Plan;
 use crate::engine::steps::choose;
-use crate::pg::catalog::{Class, Target};
+use crate::pg::catalog::{Class, Target, security};
 use crate::pg::heap::Heap;
 use crate::pg::process::lock::{self, Wait};
 use crate::pg::runtime::error::{Code, Error};
 use crate::pg::runtime::memory::in_scratch_memory;
+use crate::pg::runtime::text::sentence;
 use crate::pg::runtime::transaction::attempt;
 use crate::pg::stats::aging;
 use crate::pg::{Oid, check_for_interrupts};
 use model::inspect::sample::Sampling;
+use model::layout::page::PAGE_SIZE;
 use model::policy::aging::Age;
 use model::policy::past::Past;
 use model::policy::staleness::Staleness;
 use model::policy::strategy::{self, Decision, Strategy};
 use model::policy::worth::{self, Gain};
-use serde::{Serialize, Serializer};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use std::cell::OnceCell;
+use std::cmp::Reverse;
 
 /// The columns of `vacuum_ext.advice`, which include those of `vacuum_ext.explanation`.
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct Advice {
     pub relation: u32,
     /// `None` if no vacuum is due.
-    #[serde(serialize_with = "or_none")]
+    #[serde(serialize_with = "or_none", deserialize_with = "unless_none")]
     pub strategy: Option<Strategy>,
     pub reason: String,
     /// `None` if the pages could not be read.
@@ -43,41 +46,43 @@ pub struct Advice {
     pub mxid_age: u32,
     pub needs_analyze: bool,
 
-    #[serde(skip)]
+    // The rest has no column.
     pub age: Age,
-    #[serde(skip)]
     pub changes: Changes,
+    /// The server's or the extension's own.
+    pub is_catalog: bool,
     /// Who keeps many of its rows from being removed, or the table from becoming young.
-    #[serde(skip)]
     pub horizon_holder: Option<Holder>,
     /// The heap's file, if no run is due and one might have found something all the same.
-    #[serde(skip)]
     pub puts_off: Option<u32>,
 }
 
 impl Advice {
     pub fn is_held_by_feedback(&self) -> bool {
-        matches!(&self.horizon_holder, Some(Holder(Some(blocker))) if blocker.is_feedback())
+        matches!(&self.horizon_holder, Some(Holder { blocker: Some(blocker) }) if blocker.is_feedback())
     }
 }
 
-/// `None` if no view shows it.
-#[derive(Clone, Debug)]
-pub struct Holder(pub Option<Blocker>);
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Holder {
+    /// `None` if no view shows it.
+    pub blocker: Option<Blocker>,
+}
 
 impl Holder {
     pub fn name(&self) -> String {
-        self.0.as_ref().map_or("this or a recent transaction".into(), Blocker::name)
+        self.blocker.as_ref().map_or("this or a recent transaction".into(), Blocker::name)
     }
 
     /// For a reason. `kept` is what the holder keeps, as a clause of its own.
     pub fn clause(&self, kept: &str) -> String {
-        let remedy = self.0.as_ref().map(|blocker| format!(" (remedy: {})", blocker.remedy()));
+        let remedy =
+            self.blocker.as_ref().map(|blocker| format!(" (remedy: {})", blocker.remedy()));
         format!("{} holds the horizon{kept}{}", self.name(), remedy.unwrap_or_default())
     }
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Work {
     pub aggressive: bool,
     pub workers: u32,
@@ -87,6 +92,9 @@ pub struct Work {
     pub lp_dead_capacity: u32,
     pub indexes_to_vacuum: Vec<u32>,
     pub indexes_to_skip: Vec<u32>,
+    pub bytes: u64,
+    pub removable_bytes: u64,
+    pub removable_percent: f64,
 }
 
 fn or_none<S: Serializer>(strategy: &Option<Strategy>, to: S) -> Result<S::Ok, S::Error> {
@@ -94,6 +102,10 @@ fn or_none<S: Serializer>(strategy: &Option<Strategy>, to: S) -> Result<S::Ok, S
         Some(strategy) => strategy.serialize(to),
         None => to.serialize_str("none"),
     }
+}
+
+fn unless_none<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Strategy>, D::Error> {
+    serde_json::Value::deserialize(from).map(|word| serde_json::from_value(word).ok())
 }
 
 /// Finds what earlier runs on a heap have left.
@@ -113,12 +125,14 @@ impl<'a> Advisor<'a> {
         Self { options, sampling, past, blockers: OnceCell::new() }
     }
 
-    /// Every heap of the database that the caller may vacuum, most urgent first.
+    /// Every heap of the database that the caller may inspect, most urgent first.
     pub fn advise_all(&self) -> Vec<(Target, Advice)> {
+        let heaps = heaps::of_database(|class| security::check_may_inspect(class).is_ok());
         let advise = |target: Target| Some((target, self.advise(target)?));
-        let mut all: Vec<_> = heaps::of_database().into_iter().filter_map(advise).collect();
-        all.sort_by(|(_, a), (_, b)| {
-            b.urgency.total_cmp(&a.urgency).then(b.xid_age.cmp(&a.xid_age))
+        let mut all: Vec<_> = heaps.into_iter().filter_map(advise).collect();
+        // Urgency is never negative, so its bits sort as it does.
+        all.sort_by_key(|(_, of)| {
+            (Reverse(of.urgency.to_bits()), of.is_catalog, Reverse(of.xid_age))
         });
         all
     }
@@ -186,7 +200,9 @@ impl<'a> Advisor<'a> {
             chores.push(upkeep::Chore { pages: 1, clause });
         }
         let upkeep_pages = chores.iter().map(|chore| chore.pages).sum();
-        let gain = Gain { upkeep_pages, ..gain(&sample, &decision) };
+        let is_catalog = heaps::is_catalog(target);
+        let can_wait = is_catalog && !plan.past.has_waited_enough();
+        let gain = Gain { upkeep_pages, can_wait, ..gain(&sample, &decision) };
 
         let asked_to_freeze = self.options.freeze && cutoffs.table.precedes(cutoffs.freeze);
         let is_due = gain.is_worthwhile()
@@ -196,29 +212,35 @@ impl<'a> Advisor<'a> {
         let is_held = worth::is_worthwhile(sample.held_pages, gain.modified_pages) || age.is_held;
         let holder = is_held.then(|| self.holder(heap, plan));
 
-        let mut clauses = vec![match is_due {
-            true => decision.reason.trim_end_matches('.').to_owned(),
-            false => format!(
-                "A run would remove {} rows and improve {} of {} modified pages, so none is due",
-                scan_counts.removed, gain.improved_pages, gain.modified_pages
-            ),
-        }];
-        clauses.extend(choose::search_clause(plan, scan_counts, &decision).filter(|_| is_due));
-        clauses.extend(chores.into_iter().map(|chore| chore.clause));
+        let work = work(plan, &sample, &decision, is_due);
+        let mut troubles = Vec::from_iter(garbage_clause(&sample, &work));
+        troubles.extend(chores.into_iter().map(|chore| chore.clause));
         if age.can_advance || age.is_held {
-            clauses.push(format!("{}, it needs freezing", age_clause(&age)));
+            troubles.insert(0, format!("it needs freezing, being {}", age_clause(&age)));
         }
-        clauses.extend(holder.as_ref().map(|holder| {
+        troubles.extend(holder.as_ref().map(|holder| {
             let kept = Some(scan_counts.recently_dead).filter(|&rows| rows > 0);
-            holder
-                .clause(&kept.map_or(String::new(), |n| format!(", which keeps {n} deleted rows")))
+            let kept = kept.map_or(String::new(), |n| format!(", which keeps {n} deleted rows"));
+            format!("it is held back: {}", holder.clause(&kept))
         }));
-        clauses.extend(bloat::signs::clause(plan));
+        troubles.extend(bloat::signs::clause(plan));
+        let remedy = match is_due {
+            true => {
+                let search = choose::search_clause(plan, scan_counts, &decision);
+                [run_clause(&work, &decision)].into_iter().chain(search).collect()
+            }
+            false if troubles.is_empty() => vec!["no run is due".into()],
+            false => vec!["a run would achieve too little, so none is due".into()],
+        };
+        if troubles.is_empty() {
+            troubles.push("nothing is wrong with it".into());
+        }
         let changes = changes::of_heap(heap, scan_counts.removed + sample.stubs_now, self.sampling);
         Advice {
             strategy: is_due.then_some(decision.strategy),
-            reason: clauses.join("; ") + ".",
-            work: Some(work(plan, &sample, &decision, is_due)),
+            reason: [troubles, remedy].map(|clauses| sentence(&clauses.join("; "))).join(" "),
+            work: Some(work),
+            is_catalog,
             blocked_by: holder.as_ref().map(Holder::name),
             needs_analyze: changes.staleness == Staleness::Stale,
             changes,
@@ -230,7 +252,7 @@ impl<'a> Advisor<'a> {
 
     fn holder(&self, heap: &Heap, plan: &Plan) -> Holder {
         let all = self.blockers.get_or_init(blockers::of_cleanup);
-        Holder(blockers::of_horizon(all, &heap.class, plan.cutoffs.oldest.xid).cloned())
+        Holder { blocker: blockers::of_horizon(all, &heap.class, plan.cutoffs.oldest.xid).cloned() }
     }
 }
 
@@ -246,6 +268,29 @@ pub fn age_clause(age: &Age) -> String {
         format!("at {:.0}% of", age.share * 100.0)
     };
     format!("{share} the forced age{}", members.unwrap_or_default())
+}
+
+fn garbage_clause(sample: &Sample, work: &Work) -> Option<String> {
+    let counts = [(sample.scan_counts.removed, "dead rows"), (sample.stubs_now, "stubs")];
+    let found =
+        counts.iter().filter(|(count, _)| *count > 0).map(|(n, what)| format!("{n} {what}"));
+    match (Vec::from_iter(found).join(" and "), sample.improved_pages) {
+        (found, _) if !found.is_empty() => {
+            Some(format!("it has {found}, {:.1}% of its size", work.removable_percent))
+        }
+        (_, 0) => None,
+        (_, pages) => Some(format!("{pages} of its pages are yet to be marked all-visible")),
+    }
+}
+
+fn run_clause(work: &Work, decision: &Decision) -> String {
+    let indexes = match (work.indexes_to_vacuum.len(), work.indexes_to_skip.len()) {
+        (0, _) => String::new(),
+        (_, 0) => " and vacuum every index".into(),
+        (some, others) => format!(" and vacuum {some} of {} indexes", some + others),
+    };
+    let why = decision.reason.trim_end_matches('.');
+    format!("a run would read {} pages{indexes}. {why}", work.pages_to_scan)
 }
 
 fn outline(target: Target, age: &Age, gain: &Gain) -> Advice {
@@ -265,14 +310,12 @@ fn gain(sample: &Sample, decision: &Decision) -> Gain {
     let treats_stubs = decision.strategy == Strategy::Complete || decision.indexes.contains(&true);
     let (stubs, stub_pages) =
         if treats_stubs { (sample.stubs_now, sample.waiting_pages) } else { (0, 0) };
-    let dead_share = (scan_counts.removed + stubs) as f64
-        / (scan_counts.tuples + sample.stubs_now).max(1) as f64;
     Gain {
         modified_pages: scan_counts.pages.into(),
         improved_pages: sample.improved_pages + stub_pages,
-        dead_pages: dead_share * f64::from(scan_counts.pages),
+        dead_pages: sample.pages_filled_by(scan_counts.removed + stubs),
         removes_rows: scan_counts.removed > 0,
-        upkeep_pages: 0,
+        ..Gain::default()
     }
 }
 
@@ -291,7 +334,11 @@ fn work(plan: &Plan, sample: &Sample, decision: &Decision, is_due: bool) -> Work
     to_skip.sort_unstable();
     // The workers start together, before the first step that is large enough for one.
     let recruits = is_due && plan.workers_for(index_pages.max(plan.reads.to_scan.into())) > 0;
+    let dead_pages = sample.pages_filled_by(scan_counts.removed + sample.stubs_now);
     Work {
+        bytes: u64::from(plan.pages) * PAGE_SIZE as u64,
+        removable_bytes: (dead_pages * PAGE_SIZE as f64) as u64,
+        removable_percent: (dead_pages / f64::from(plan.pages.max(1)) * 1e3).round() / 10.0,
         aggressive: plan.aggressive,
         workers: if recruits { plan.workers() } else { 0 },
         pages_to_scan: plan.reads.to_scan,

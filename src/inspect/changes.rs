@@ -15,11 +15,12 @@ use model::inspect::sample::{Candidates, Sampling};
 use model::layout::page::ItemState;
 use model::layout::xid::Xid;
 use model::policy::staleness::{self as rules, Staleness};
+use serde::{Deserialize, Serialize};
 
 /// Enough to see a change of a few percent. The server's count sees smaller ones.
 const SAMPLE_PAGES: u32 = 30;
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
 pub struct Changes {
     pub staleness: Staleness,
     /// The server has counted them since the last `ANALYZE`.

@@ -46,6 +46,12 @@ pub(super) fn check_is_readable(class: &Class) -> Result<(), Error> {
     Ok(())
 }
 
+/// Whether it is the server's or the extension's own, or the TOAST table of such a one.
+pub(super) fn is_catalog(target: Target) -> bool {
+    catalog::is_built_in(target.right_on)
+        || Class::find(target.right_on).is_some_and(|class| class.name.starts_with("vacuum_ext."))
+}
+
 fn with_toast(class: Class, wanted: bool) -> impl Iterator<Item = Target> {
     let toast = class.toast.filter(|_| wanted).map(|toast| Target::toast(toast, class.oid));
     [Target::table(class.oid, class.partition_of())].into_iter().chain(toast)
@@ -61,13 +67,13 @@ pub fn of_table(root: Class, toast: bool) -> Vec<Target> {
     members.filter(|c| c.kind != Kind::Partitioned).flat_map(|c| with_toast(c, toast)).collect()
 }
 
-/// Every heap of this database that the caller may vacuum, catalogs and TOAST tables included.
-pub fn of_database() -> Vec<Target> {
+/// Every heap of this database on whose table the caller has a right, catalogs and TOAST included.
+pub fn of_database(has_right: fn(&Class) -> bool) -> Vec<Target> {
     in_scratch_memory(|| {
         (catalog::tables().into_iter())
             .inspect(|_| check_for_interrupts())
             .filter_map(Class::find)
-            .filter(|class| check_is_readable(class).is_ok() && security::may_vacuum(class))
+            .filter(|class| check_is_readable(class).is_ok() && has_right(class))
             .flat_map(|class| with_toast(class, true))
             .collect()
     })

@@ -4,10 +4,11 @@ pub mod advice;
 pub mod bloat;
 pub mod blockers;
 pub mod changes;
+pub mod health;
 pub mod heaps;
 pub mod map_check;
 pub mod pressure;
-mod upkeep;
+pub mod upkeep;
 
 use crate::pg::check_for_interrupts;
 use crate::pg::runtime::inject;

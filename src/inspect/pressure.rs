@@ -78,6 +78,12 @@ impl Sample {
         self.held_pages += scaled(found.has_invisible.into());
     }
 
+    /// How many pages this many of its row versions and stubs stand for.
+    pub fn pages_filled_by(&self, items: u64) -> f64 {
+        let all = (self.scan_counts.tuples + self.stubs_now).max(1);
+        items as f64 / all as f64 * f64::from(self.scan_counts.pages)
+    }
+
     pub fn capacity(&self, heap: &Heap) -> u32 {
         heap.lp_dead_capacity(self.scan_counts.tuple_bytes, self.scan_counts.tuples)
     }

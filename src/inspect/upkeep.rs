@@ -6,6 +6,10 @@ use crate::pg::heap::free_space;
 use crate::pg::index::Backlog;
 use crate::pg::storage::buffer::Ring;
 
+/// With nobody watching, fewer pages are not worth an exclusive lock, which can cancel the queries
+/// of a standby.
+pub const LEAST_UNATTENDED_TRUNCATION: u32 = 16;
+
 pub struct Chore {
     /// How many pages it concerns, at least.
     pub pages: u64,
@@ -36,15 +40,15 @@ pub fn owed(plan: &Plan, cleans_up: bool) -> Vec<Chore> {
         let name = index.name();
         match index.backlog(plan.pages) {
             Some(Backlog::Pending(pages)) => {
-                owe(pages, format!("{name} has {pages} pending pages"))
+                owe(pages, format!("its index {name} has {pages} pending pages"))
             }
             Some(Backlog::Unsummarized(pages)) => {
-                owe(pages, format!("{name} has no summary of {pages} pages"));
+                owe(pages, format!("its index {name} has no summary of {pages} pages"));
             }
             Some(Backlog::DeletedPages) => {
                 owe(
                     u64::from(size.pages).div_ceil(20),
-                    format!("{name} has pages to make reusable"),
+                    format!("its index {name} has pages to make reusable"),
                 );
             }
             None => {}

@@ -6,6 +6,7 @@ use crate::pg::catalog::{Class, security};
 use crate::pg::index::Index;
 use crate::pg::process::lock::{Lock, Wait};
 use crate::pg::process::server::Server;
+use crate::pg::process::throttle::commons;
 use crate::pg::process::watch::{Stop, Watch};
 use crate::pg::runtime::error::{Code, Error};
 use crate::pg::runtime::settings;
@@ -70,7 +71,8 @@ pub fn analyze_here(oid: Oid, request: &Request) -> Result<(), Undone> {
             return Err(Undone::Locked(locked));
         }
         let ring = Ring::new(options.ring_share_kb(&server, 1));
-        analyze::run(oid, options.verbose, options.lock_wait, options.rate(&server), &ring);
+        let rate = options.rate(&server).share(commons::get().jobs()).as_settings();
+        analyze::run(oid, options.verbose, options.lock_wait, rate, &ring);
         Ok(())
     };
     // A stop needs a subtransaction, and `ANALYZE` would give that an XID.

@@ -3,6 +3,7 @@
 use crate::engine::options::Options;
 use crate::pg::catalog::Class;
 use crate::pg::process::lock::Wait;
+use crate::pg::process::pointer_free::pointer_free;
 use crate::pg::runtime::error::Error;
 use crate::pg::runtime::settings;
 use std::time::{Duration, Instant};
@@ -13,6 +14,36 @@ pub struct Request {
     pub process_toast: bool,
     pub and_analyze: bool,
 }
+pointer_free!(Request { options, process_toast, and_analyze });
+pointer_free!(Options {
+    workers,
+    most_workers,
+    strategy,
+    index_cleanup,
+    freeze,
+    disable_page_skipping,
+    verbose,
+    truncate,
+    least_truncation,
+    work_mem_kb,
+    ring_kb,
+    first_block,
+    last_block,
+    deadline,
+    yield_to_locks,
+    cost_delay_ms,
+    cost_limit,
+    cost_mode,
+    wal_limits,
+    hints,
+    lock_wait,
+    own_ages,
+    owns_transaction,
+    scan_unfrozen,
+    resumes,
+    recounts,
+    evidence
+});
 
 impl Request {
     pub fn has_block_range(&self) -> bool {

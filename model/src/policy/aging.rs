@@ -4,6 +4,7 @@
 //! "snapshot too old" threshold, and on a standby takes every table for overdue.
 
 use crate::layout::xid::{Cutoffs, Horizon, Mxid, Xid};
+use serde::{Deserialize, Serialize};
 
 /// The share of the forced age by which a run is aggressive, whatever the settings say.
 const TABLE_AGE_SHARE: f64 = 0.95;
@@ -98,7 +99,7 @@ pub struct Clock {
     pub counts_from_oldest: bool,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Age {
     pub xids: u32,
     pub mxids: u32,

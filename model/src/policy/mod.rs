@@ -4,6 +4,7 @@ pub mod aging;
 pub mod budget;
 pub mod eager;
 pub mod past;
+pub mod queue;
 pub mod search;
 pub mod staleness;
 pub mod strategy;

@@ -3,6 +3,8 @@
 /// A limit is not divided below this. One sleep is capped at four delays, so a limit near the
 /// cost of a single page would let part of that cost go unpaid.
 const SMALLEST_SHARE: u32 = 100;
+/// The most that `vacuum_cost_delay` takes.
+const LONGEST_SETTING_MS: f64 = 100.0;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Mode {
@@ -33,6 +35,13 @@ impl Rate {
         Rate { delay_ms: self.delay_ms * stretch, limit }
     }
 
+    /// As near to this rate as the server's settings can come.
+    pub fn as_settings(self) -> Rate {
+        let excess = (self.delay_ms / LONGEST_SETTING_MS).max(1.0);
+        let limit = ((f64::from(self.limit) / excess) as u32).max(1);
+        Rate { delay_ms: self.delay_ms.min(LONGEST_SETTING_MS), limit }
+    }
+
     pub fn ms_for(self, cost: f64) -> f64 {
         self.delay_ms * cost / f64::from(self.limit)
     }
@@ -55,6 +64,9 @@ mod tests {
             let ratio = f64::from(sharers) / share.ms_for(1.0) * whole.ms_for(1.0);
             prop_assert!((ratio - 1.0).abs() < 1e-9);
             prop_assert!(share.limit >= limit.min(SMALLEST_SHARE));
+            let set = share.as_settings();
+            prop_assert!(set.delay_ms <= 100.0 && set.limit >= 1);
+            prop_assert!(set.limit == 1 || set.ms_for(1.0) > share.ms_for(1.0) * 0.999);
         }
     }
 }

@@ -8,6 +8,8 @@ const WORTHWHILE_SHARE: f64 = 0.05;
 const MARK_WORTH: f64 = 0.1;
 /// The pages of dead rows at which urgency is one half.
 const HALFWAY_PAGES: f64 = 1000.0;
+/// Any DDL or `ANALYZE` leaves a few dead rows in a dozen catalogs. Less than this can wait.
+const LEAST_CATALOG_PAGES: f64 = 8.0;
 
 /// What a run would achieve.
 #[derive(Clone, Copy, Debug, Default)]
@@ -22,6 +24,8 @@ pub struct Gain {
     pub removes_rows: bool,
     /// The pages that its other work concerns: an empty tail, a pending list, hidden free space.
     pub upkeep_pages: u64,
+    /// The heap is a catalog, whose work has not been put off too often.
+    pub can_wait: bool,
 }
 
 pub fn is_worthwhile(pages: u64, of_pages: u64) -> bool {
@@ -30,9 +34,15 @@ pub fn is_worthwhile(pages: u64, of_pages: u64) -> bool {
 
 impl Gain {
     pub fn is_worthwhile(&self) -> bool {
-        self.removes_rows
+        let has_work = self.removes_rows
             || self.upkeep_pages > 0
-            || is_worthwhile(self.improved_pages, self.modified_pages)
+            || is_worthwhile(self.improved_pages, self.modified_pages);
+        has_work && (!self.can_wait || self.pages() >= LEAST_CATALOG_PAGES)
+    }
+
+    /// All of it, in pages of dead rows.
+    fn pages(&self) -> f64 {
+        self.dead_pages + (self.improved_pages + self.upkeep_pages) as f64 * MARK_WORTH
     }
 }
 
@@ -42,8 +52,7 @@ pub fn urgency(age: &Age, gain: &Gain) -> f64 {
     if age.is_old {
         return 1.0 + age.share;
     }
-    let pages = gain.dead_pages + (gain.improved_pages + gain.upkeep_pages) as f64 * MARK_WORTH;
-    if gain.is_worthwhile() { pages / (pages + HALFWAY_PAGES) } else { 0.0 }
+    if gain.is_worthwhile() { gain.pages() / (gain.pages() + HALFWAY_PAGES) } else { 0.0 }
 }
 
 #[cfg(test)]

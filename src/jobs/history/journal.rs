@@ -1,6 +1,7 @@
 //! Writes `history` and the saved state, in batches. A failure costs them and nothing else.
 
 use super::state::{self, State};
+use super::waits;
 use crate::engine::report::Report;
 use crate::pg::Oid;
 use crate::pg::catalog::{Class, Target};
@@ -27,32 +28,48 @@ pub struct Journal {
     states: Vec<(Oid, Value)>,
     written_at: Instant,
     has_warned: bool,
-    has_swept: bool,
 }
 
 impl Journal {
     pub fn new(transactions: Transactions) -> Self {
         let (rows, states, written_at) = (Vec::new(), Vec::new(), Instant::now());
-        Self {
-            transactions,
-            run_id: None,
-            rows,
-            states,
-            written_at,
-            has_warned: false,
-            has_swept: false,
-        }
+        Self { transactions, run_id: None, rows, states, written_at, has_warned: false }
     }
 
-    /// Takes the call's `run_id` now, and not with its first rows. The commit is not lazy, since
-    /// that would keep the vacuum from setting hints for the transactions just before it.
+    /// For one of several processes of a call. `run_id` is what `begin` gave in this database.
+    pub fn joining(transactions: Transactions, run_id: Option<i64>) -> Self {
+        Self { run_id, ..Self::new(transactions) }
+    }
+
+    /// Takes the call's `run_id` now, and not with its first rows.
     pub fn begin(&mut self) -> Option<i64> {
+        self.run_id.or_else(|| self.write_durably(|_, _| {}))
+    }
+
+    /// `write` gets the call's `run_id`. A lazy commit would not survive a crash, and would keep a
+    /// vacuum from setting hints for the transactions just before it.
+    pub fn write_durably(&mut self, write: impl FnOnce(&Store, i64)) -> Option<i64> {
         let written = self.transactions.each(|| {
             store::commit_locally();
-            Store::write(Store::next_run_id)
+            Store::write(|store| {
+                let run_id = self.number(store);
+                write(store, run_id);
+                run_id
+            })
         });
         self.note(written);
         self.run_id
+    }
+
+    fn number(&self, store: &Store) -> i64 {
+        self.run_id.unwrap_or_else(|| {
+            let run_id = store.next_run_id();
+            if run_id % RUNS_PER_SWEEP == 0 {
+                forget_dropped(&store.history, DROPPED_HEAPS);
+                forget_dropped(&store.state, 0);
+            }
+            run_id
+        })
     }
 
     pub fn keep(&mut self, heap: Oid, state: State) {
@@ -102,15 +119,11 @@ impl Journal {
             return;
         }
         let append = |store: &Store| {
-            let run_id = self.run_id.unwrap_or_else(|| store.next_run_id());
+            let run_id = self.number(store);
             let (history, saved) = (&store.history, &store.state);
             rows.iter().for_each(|(heap, row)| history.append(*heap, run_id, row, ROWS_PER_HEAP));
             for (heap, state) in &states {
                 saved.append(*heap, run_id, &state::row(state, store), 1);
-            }
-            if !self.has_swept && run_id % RUNS_PER_SWEEP == 0 {
-                forget_dropped(history, DROPPED_HEAPS);
-                forget_dropped(saved, 0);
             }
             run_id
         };
@@ -120,7 +133,6 @@ impl Journal {
             }
             Store::write(append)
         });
-        self.has_swept = true;
         self.note(written);
     }
 
@@ -141,7 +153,7 @@ impl Journal {
 /// Spares the `keep` dropped heaps that were vacuumed last.
 fn forget_dropped(log: &Log, keep: usize) {
     let mut heaps = log.all_newest(|entry| entry.run_id());
-    heaps.retain(|(heap, _)| Class::find(*heap).is_none());
+    heaps.retain(|(heap, _)| *heap != waits::KEY && Class::find(*heap).is_none());
     heaps.sort_by_key(|(_, run_id)| std::cmp::Reverse(*run_id));
     heaps.iter().skip(keep).for_each(|(heap, _)| log.remove_all(*heap));
 }

@@ -1,13 +1,16 @@
-//! What became of each table of a job, for history and for the caller.
+//! What became of a task's table, for history and for the job's leader.
 
-use super::OWN;
-use super::leftovers::Leftovers;
+use super::task::{Fate, Left, Overdue, Reply};
 use crate::engine::report::{Outcome, Report};
-use crate::inspect::advice::Advice;
+use crate::inspect::advice::{Advice, Holder};
 use crate::jobs::history::journal::Journal;
 use crate::jobs::messages::name_of;
-use crate::pg::catalog::Target;
+use crate::pg::catalog::{Class, Target};
+use crate::pg::process::background::worker;
 use crate::pg::runtime::error::{Code, Error};
+use crate::pg::runtime::memory::in_scratch_memory;
+use crate::pg::stats::aging;
+use model::policy::aging::Age;
 
 /// A job has outcomes that a single run has not.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -21,13 +24,13 @@ pub enum Ending {
 
 pub struct Record {
     pub journal: Journal,
-    leftovers: Leftovers,
-    failures: Vec<Error>,
+    /// To the task at hand.
+    pub reply: Reply,
 }
 
 impl Record {
-    pub fn new() -> Self {
-        Self { journal: Journal::new(OWN), leftovers: Leftovers::default(), failures: Vec::new() }
+    pub fn new(journal: Journal) -> Self {
+        Self { journal, reply: Reply::default() }
     }
 
     /// `advice` is what the table's turn began with, unless that was only about `ANALYZE`.
@@ -43,35 +46,55 @@ impl Record {
             Ending::Blocked => row["outcome"] = "blocked".into(),
             Ending::NotReached => row["outcome"] = "not_reached".into(),
         });
+        self.reply.wal_bytes += report.usage.wal_bytes;
         let is_done = ending == Ending::AsReported
             && report.outcome == Outcome::Done
             && !report.is_untruncated;
-        self.leftovers.note(target.oid, is_done, &report.reason, advice);
+        let overdue = advice.and_then(|advice| overdue(target, advice, is_done));
+        // Rows that were written a moment ago are no news.
+        let is_passing = ending == Ending::Blocked
+            && advice.is_some_and(|a| matches!(a.horizon_holder, Some(Holder { blocker: None })));
+        self.reply.fate = match overdue {
+            None if is_done => Some(Fate::Done),
+            None if is_passing => return,
+            overdue => {
+                let never_began = report.outcome == Outcome::OutOfTime && report.pages_scanned == 0;
+                let had_turn = ending != Ending::NotReached && !never_began;
+                let (name, reason) = (name_of(target.oid), report.reason.clone());
+                Some(Fate::Left(Left { name, reason, had_turn, overdue }))
+            }
+        };
     }
 
-    /// A cancel or a timeout ends the job.
-    pub fn fail(&mut self, target: Target, report: Report, error: Error) {
-        self.journal.add_failure(target, report, &error);
-        if error.code == Code::ERRCODE_QUERY_CANCELED {
-            self.abandon(error);
+    /// A cancel or a timeout is raised again, and ends this process's part of the job.
+    pub fn fail(&mut self, target: Target, report: Report, error: Error, advice: Option<&Advice>) {
+        let is_cancel = error.code == Code::ERRCODE_QUERY_CANCELED;
+        if is_cancel && worker::is_in_the_way() {
+            let reason = format!("It let go because {}.", worker::gave_way().message);
+            let (relation, outcome) = (target.oid.to_u32(), Outcome::Yielded);
+            self.journal.add(target, &Report { relation, outcome, reason, ..report });
+            error.raise();
         }
-        let name = name_of(target.oid);
+        self.journal.add_failure(target, report, &error);
+        let (name, overdue) =
+            (name_of(target.oid), advice.and_then(|advice| overdue(target, advice, false)));
         let message = format!("vacuum_ext.maintain failed on {name}: {}", error.message);
+        let reason = "An error ended the work on it.".into();
+        self.reply.fate = Some(Fate::Left(Left { name, reason, had_turn: true, overdue }));
+        if is_cancel {
+            error.raise();
+        }
         let failure = Error { message, ..error };
         failure.clone().warn();
-        self.failures.push(failure);
+        self.reply.failure = Some(failure);
     }
+}
 
-    /// Ends the job, once the history is written.
-    pub fn abandon(&mut self, error: Error) -> ! {
-        self.journal.write();
-        error.raise()
-    }
-
-    /// Returns the errors of the tables that failed.
-    pub fn close(mut self) -> Vec<Error> {
-        self.journal.write();
-        self.leftovers.tell();
-        self.failures
-    }
+/// A run that is held back may still have made the table younger.
+fn overdue(target: Target, advice: &Advice, is_done: bool) -> Option<Overdue> {
+    let age_now = || -> Option<Age> {
+        let class = Class::find(target.oid)?;
+        Some(aging::clock(None, aging::own_ages(target)).age(class.frozen))
+    };
+    Overdue::new(advice, &advice.age.is_old.then(|| in_scratch_memory(age_now))??, is_done)
 }

@@ -1,154 +1,209 @@
 //! The order of a job: find the work, give each table its turn, and come back to some.
 
+use super::OWN;
+use super::crew::{Crew, Item};
+use super::databases::Databases;
 use super::job::Job;
-use super::record::Record;
 use super::selection::{Selected, Selection};
-use super::turn::{Again, Turn};
-use super::{OWN, SAMPLE_PAGES};
-use crate::inspect::advice::Advice;
-use crate::jobs::history::state::{State, States};
+use super::tally::{Tally, Verdict};
+use super::task::{Due, Orders, Reply, Task, Turn};
+use crate::jobs::history::job_log::JobLog;
+use crate::jobs::history::journal::Journal;
+use crate::jobs::history::waits::Waits;
 use crate::jobs::request::Request;
 use crate::pg::Oid;
-use crate::pg::catalog::Target;
-use crate::pg::process::throttle::{Awaiting, nap};
-use crate::pg::runtime::error::{Code, Error};
-use crate::pg::runtime::settings;
-use crate::pg::runtime::transaction::{Permit, attempt};
-use crate::pg::stats::relstats;
-use model::policy::staleness::Staleness;
-use std::cmp::Reverse;
+use crate::pg::process::background::leader;
+use crate::pg::runtime::error::Error;
+use crate::pg::runtime::transaction::Permit;
+use crate::pg::stats::progress::Numbered;
+use model::policy::queue::{self, Claim};
 use std::time::{Duration, Instant};
 
-/// Once finding the work has taken this share of the budget, the other heaps get a glance.
-const SURVEY_SHARE: f64 = 0.25;
-const GLANCE_PAGES: u32 = 10;
-const FEEDBACK_POLL: Duration = Duration::from_millis(250);
+/// Enough to make a task's message cheap, and few enough to share the survey out evenly.
+const HEAPS_PER_SURVEY: usize = 32;
+/// A table that stays locked is looked at again at intervals that double up to the longest.
+const FIRST_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 
-/// Returns the errors of the tables that failed. `analyzes` is the argument `and_analyze`.
-pub fn run(
-    permit: &Permit,
-    request: Request,
-    analyzes: Option<bool>,
-    selection: &Selection,
-) -> Vec<Error> {
+/// The arguments of `maintain`.
+pub struct Assignment {
+    pub request: Request,
+    /// `None` means where it is due.
+    pub analyzes: Option<bool>,
+    pub selection: Selection,
+    pub databases: Databases,
+    pub jobs: u32,
+}
+
+/// A cancel, or an error that is about no one table, is raised once the job is recorded.
+pub fn run(permit: &Permit, assignment: Assignment) -> Verdict {
+    let Assignment { request, analyzes, selection, databases, jobs } = assignment;
+    let orders = Orders { request, analyzes, started: Instant::now() };
     OWN.enter(permit, || {
-        let mut job = Job { request, analyzes, started: Instant::now(), record: Record::new() };
-        job.run(selection);
-        job.record.close()
+        let mut journal = Journal::new(OWN);
+        let log = JobLog::begin(&mut journal);
+        let _numbered = Numbered::new(log.run_id());
+        let tally = Tally::new(&databases, &selection);
+        let crew = Crew::new(databases.list, Job::new(orders, journal), jobs, log.run_id());
+        let mut schedule = Schedule { crew, tally, jobs, parents: Vec::new(), later: Vec::new() };
+        let ended_by = OWN.recover(|| schedule.run(&selection)).err();
+        if ended_by.is_some() {
+            // A second cancel leaves the workers to notice by themselves.
+            _ = OWN.recover(|| schedule.crew.recall());
+        }
+        let closed = OWN.recover(|| schedule.close(&log, ended_by.as_ref()));
+        drop((schedule, log));
+        ended_by.map_or(closed, Err).unwrap_or_else(|error| error.raise())
     })
 }
 
-impl Job {
+struct Schedule {
+    crew: Crew,
+    tally: Tally,
+    jobs: u32,
+    parents: Vec<(usize, Oid)>,
+    /// The tables that are to have another turn, or after the survey their first.
+    later: Vec<(usize, Due)>,
+}
+
+impl Schedule {
     fn run(&mut self, selection: &Selection) {
-        let hurry_at = self.request.time_left().map(|budget| budget.mul_f64(1.0 - SURVEY_SHARE));
-        let selected = OWN.each(|| selection.select(&|| self.is_late()));
-        let Selected { heaps, parents } = selected.unwrap_or_else(|| {
-            ran_out("before the patterns were matched");
-            Selected::default()
-        });
-        let (due, mut later) = (self.survey(heaps, hurry_at), Vec::new());
-        let (old, young): (Vec<_>, Vec<_>) = due.into_iter().partition(|(_, due)| due.age.is_old);
-        later.extend(self.take_first_turns(old));
-        // One large table can take every window, and must not keep the parents waiting for ever.
-        if self.request.time_left().is_some() && !young.is_empty() {
-            self.analyze_parents(&parents);
-        }
-        later.extend(self.take_first_turns(young));
-        if let left @ 1.. = self.analyze_parents(&parents) {
-            ran_out(&format!("before the statistics of {left} parent tables were looked at"));
-        }
-        let feedback_by = self.feedback_deadline();
-        for (target, Again { advice, turn }) in later {
-            self.await_feedback(target, &advice, feedback_by);
-            self.take_turn(target, advice, turn);
-        }
-        self.update_database_horizon();
+        let sites = 0..self.crew.sites.len();
+        self.work_off(
+            sites.clone().map(|site| Item { site, task: Task::Select(selection.clone()) }),
+        );
+        self.tally.end_survey();
+        let turns = self.first_turns();
+        self.work_off(turns);
+        self.tally.forget_unseen_parents();
+        self.work_off(self.parent_tasks());
+        self.come_back();
+        let sites: Vec<_> = sites
+            .filter(|&at| self.crew.sites[at].is_here || self.tally.has_worked_in(at))
+            .collect();
+        self.work_off(sites.into_iter().map(|site| Item { site, task: Task::Close }));
+        self.crew.retire_idle(Duration::ZERO);
     }
 
-    fn take_first_turns(&mut self, due: Vec<(Target, Advice)>) -> Vec<(Target, Again)> {
-        let take = |(target, advice): (Target, Advice)| {
-            let target = Target { resumes: true, ..target };
-            Some((target, self.take_turn(target, advice, Turn::First)?))
+    /// Returns when these, and the tasks that follow at once from them, have ended.
+    fn work_off(&mut self, items: impl IntoIterator<Item = Item>) {
+        self.crew.queue.extend(items);
+        let mut was_late = false;
+        while let Some((item, result)) = self.crew.next() {
+            self.tally.take(&self.crew.sites[item.site], &item, &result);
+            if let Ok(reply) = result {
+                self.follow_up(item, reply);
+            }
+            // What is left is only to be recorded, so it should take few connections.
+            if self.crew.job.is_late() && !std::mem::replace(&mut was_late, true) {
+                self.crew.queue.make_contiguous().sort_by_key(|item| item.site);
+            }
+        }
+    }
+
+    fn follow_up(&mut self, Item { site, .. }: Item, reply: Reply) {
+        if let Some(Selected { mut heaps, parents, temporary, .. }) = reply.selected {
+            self.crew.sites[site].run_id = reply.run_id;
+            self.parents.extend(parents.into_iter().map(|parent| (site, parent)));
+            heaps.sort_by_key(|heap| temporary.contains(&heap.oid));
+            if self.crew.sites[site].is_here {
+                self.crew.temporary = temporary;
+            }
+            for heaps in heaps.chunks(HEAPS_PER_SURVEY).rev() {
+                self.crew.queue.push_front(Item { site, task: Task::Survey(heaps.to_vec()) });
+            }
+        }
+        for due in reply.due {
+            // The time that an old table has left over is not for bloat.
+            if due.turn == Turn::AfterStop && due.advice.age.is_old && !self.has_promoted_queued() {
+                self.crew.queue.push_front(turn((site, due)));
+            } else {
+                self.later.push((site, due));
+            }
+        }
+    }
+
+    fn has_promoted_queued(&self) -> bool {
+        let is_promoted = |item: &Item| match &item.task {
+            Task::Turn(due) => self.tally.is_promoted(item.site, due.target.oid),
+            _ => false,
         };
-        due.into_iter().filter_map(take).collect()
+        self.crew.queue.front().is_some_and(is_promoted)
     }
 
-    /// Returns how many of them the time was too short for.
-    fn analyze_parents(&mut self, parents: &[Oid]) -> usize {
-        if self.analyzes == Some(false) || parents.is_empty() {
-            return 0;
-        }
-        // A parent may have had a turn as a heap, and each turn must find the state of the last.
-        self.record.journal.write();
-        let mut left = parents.iter();
-        while !self.is_late()
-            && let Some(&parent) = left.next()
-        {
-            self.analyze_parent(parent);
-        }
-        self.record.journal.write();
-        left.len()
-    }
-
-    /// The heaps that may need something, most urgent first.
-    fn survey(&self, mut heaps: Vec<Target>, hurry_at: Option<Duration>) -> Vec<(Target, Advice)> {
-        let states = OWN.each(States::all);
-        heaps.retain(|heap| self.request.process_toast || heap.oid == heap.right_on);
-        let mut found = Vec::new();
-        for (judged, &target) in heaps.iter().enumerate() {
-            if self.is_late() {
-                ran_out(&format!("with {judged} of {} heaps looked at", heaps.len()));
-                break;
+    fn first_turns(&mut self) -> Vec<Item> {
+        let has_budget = self.crew.job.orders.request.time_left().is_some();
+        let waits = OWN.each(Waits::read);
+        let claim = |(site, Due { target, advice, .. }): &(usize, Due)| Claim {
+            database: *site,
+            urgency: advice.urgency,
+            xid_age: advice.xid_age,
+            pages_to_scan: advice.work.as_ref().map_or(0, |work| work.pages_to_scan),
+            waited: waits.of(self.crew.sites[*site].database.oid, target.oid),
+            is_past_forced_age: advice.age.share >= 1.0,
+        };
+        let places = queue::order(&Vec::from_iter(self.later.iter().map(claim)), self.jobs);
+        let mut found: Vec<_> = self.later.drain(..).map(Some).collect();
+        let mut items = Vec::new();
+        let mut parents = self.parent_tasks();
+        for place in places {
+            // One large table can take every window, and must not keep the parents waiting for ever.
+            if has_budget && !place.is_pressing {
+                items.append(&mut parents);
             }
-            let pages =
-                if self.request.time_left() < hurry_at { GLANCE_PAGES } else { SAMPLE_PAGES };
-            let Some(advice) = self.advise(target, &states, pages) else { continue };
-            let is_unfinished = states.get(target.oid).and_then(State::next_block).is_some();
-            if advice.strategy.is_some()
-                || is_unfinished
-                || advice.horizon_holder.is_some()
-                || advice.puts_off.is_some()
-                || advice.changes.staleness != Staleness::Fresh
-            {
-                found.push((target, advice));
+            let (site, due) = found[place.claim].take().expect("each has one place");
+            self.tally.expect(site, &due, place.is_promoted);
+            items.push(turn((site, Due { parts: place.parts, ..due })));
+        }
+        items
+    }
+
+    fn parent_tasks(&self) -> Vec<Item> {
+        let wanted = self.parents.iter().filter(|_| self.crew.job.orders.analyzes != Some(false));
+        wanted.map(|&(site, parent)| Item { site, task: Task::Parent(parent) }).collect()
+    }
+
+    fn come_back(&mut self) {
+        let mut pause = FIRST_PAUSE;
+        while !self.later.is_empty() {
+            let mut again = std::mem::take(&mut self.later);
+            // A table that has run out of time once will take all that there is.
+            again.sort_by_key(|(site, due)| (due.turn == Turn::AfterStop, *site));
+            self.work_off(again.into_iter().map(turn));
+            let only_waits = self.later.iter().all(|(_, due)| due.turn == Turn::AfterLock);
+            if only_waits && !self.later.is_empty() {
+                self.crew.job.record.journal.write();
+                self.crew.retire_idle(Duration::ZERO);
+                self.sleep(pause);
+                pause = (pause * 2).min(LONGEST_PAUSE);
             }
         }
-        // Urgency is never negative, so its bits sort as it does.
-        found.sort_by_key(|(_, advice)| Reverse((advice.urgency.to_bits(), advice.xid_age)));
-        found
     }
 
-    /// A standby reports its horizon only at intervals, so rows that were deleted just before the
-    /// job look held even if it is idle. By this time it has been able to say otherwise.
-    fn feedback_deadline(&self) -> Instant {
-        let until = self.started + settings::feedback_interval() + Duration::from_secs(1);
-        // Half of a short budget is kept for the work that the wait is for.
-        self.request.time_left().map_or(until, |left| until.min(Instant::now() + left / 2))
-    }
-
-    fn await_feedback(&self, target: Target, advice: &Advice, until: Instant) {
-        let mut is_held = advice.is_held_by_feedback();
-        while is_held && Instant::now() < until {
-            nap(FEEDBACK_POLL, Awaiting::Neighbour);
-            let advice = self.advise(target, &States::default(), SAMPLE_PAGES);
-            is_held = advice.is_some_and(|advice| advice.is_held_by_feedback());
+    /// Leaves half of the time for the work that it waits for.
+    fn sleep(&self, time: Duration) {
+        let left = self.crew.job.orders.request.time_left().unwrap_or_default();
+        let until = Instant::now() + time.min(left / 2).max(FIRST_PAUSE.min(left));
+        while let Some(left) = until.checked_duration_since(Instant::now()) {
+            leader::wait(left + Duration::from_millis(1));
         }
     }
 
-    fn update_database_horizon(&mut self) {
-        let wait = self.request.options.lock_wait;
-        match OWN.each(|| attempt(|| relstats::update_database_horizon(wait))) {
-            Err(error) if error.is_about_a_lock() => {
-                let message = format!("datfrozenxid is not brought up to date: {}", error.message);
-                Error::new(error.code, message, "The next vacuum of any table does it.").warn();
-            }
-            Err(error) => self.record.abandon(error),
-            Ok(()) => {}
+    fn close(&mut self, log: &JobLog, ended_by: Option<&Error>) -> Verdict {
+        let journal = &mut self.crew.job.record.journal;
+        journal.write();
+        let verdict = self.tally.verdict(&self.crew.sites, ended_by);
+        let [served, unserved] = self.tally.turns(&self.crew.sites);
+        log.end(journal, &verdict.summary, |store, run_id| {
+            Waits::update(store, run_id, &served, &unserved);
+        });
+        if ended_by.is_none() {
+            self.tally.tell(&self.crew.sites);
         }
+        verdict
     }
 }
 
-fn ran_out(when: &str) {
-    let hint = "Give a longer time_budget, or fewer tables.";
-    Error::new(Code::ERRCODE_WARNING, format!("time_budget ran out {when}"), hint).warn();
+fn turn((site, due): (usize, Due)) -> Item {
+    Item { site, task: Task::Turn(Box::new(due)) }
 }

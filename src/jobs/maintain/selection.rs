@@ -9,63 +9,73 @@ use crate::pg::runtime::text;
 use crate::pg::runtime::transaction::attempt;
 use crate::pg::{Oid, check_for_interrupts};
 use model::pattern::{NameIndex, Part, Pattern};
-use std::collections::{BTreeSet, HashMap, HashSet};
+use serde::{Deserialize, Serialize};
+use std::collections::{HashMap, HashSet};
 
 /// A `text[]`, which may be NULL or hold NULLs.
-type Given = Option<Vec<Option<String>>>;
+pub type Given = Option<Vec<Option<String>>>;
 
-/// One argument's patterns, each with its text.
-struct Patterns {
-    argument: &'static str,
-    list: Vec<(String, Pattern)>,
-}
+/// One argument's patterns, which have been checked.
+#[derive(Clone, Deserialize, Serialize)]
+pub struct Patterns(pub Vec<String>);
 
+#[derive(Clone, Deserialize, Serialize)]
 pub struct Selection {
-    tables: Patterns,
-    exclude: Patterns,
+    pub tables: Patterns,
+    pub exclude: Patterns,
 }
 
-#[derive(Default)]
+#[derive(Default, Deserialize, Serialize)]
 pub struct Selected {
     pub heaps: Vec<Target>,
     /// The tables that have partitions or inheritance children.
     pub parents: Vec<Oid>,
+    /// The temporary ones among both, which only their own connection can read.
+    pub temporary: HashSet<Oid>,
+    /// For each pattern of `tables`, and then of `exclude`, whether it matched.
+    pub matched: Vec<bool>,
 }
 
 impl Selection {
     pub fn new(tables: Given, exclude: Given) -> Self {
-        let tables = Patterns::parse(tables, "tables", "all tables");
-        if tables.list.is_empty() {
+        let example = "'{orders, sales.*}'";
+        let tables = Patterns::new(tables, "tables", example, "all tables");
+        if tables.0.is_empty() {
             let hint = "Leave the argument out for all tables.";
             Error::new(Code::ERRCODE_WARNING, "tables is empty, so there is nothing to do", hint)
                 .warn();
         }
-        Self { tables, exclude: Patterns::parse(exclude, "exclude", "none") }
+        Self { tables, exclude: Patterns::new(exclude, "exclude", example, "none") }
     }
 
     /// A heap goes by its table's name, and by those of the tables that it descends from.
     /// `None` if the time ran out first.
     pub fn select(&self, is_late: &dyn Fn() -> bool) -> Option<Selected> {
-        let (mut heaps, tree) = (heaps::of_database(), Tree::read());
+        let (mut heaps, tree) = (heaps::of_database(security::may_vacuum), Tree::read());
         let tables = closure(heaps.iter().map(|heap| heap.right_on), &tree.parents);
         let named = |&oid: &Oid| Some((oid, in_scratch_memory(|| Name::of(oid))?));
         let names: Vec<(Oid, Name)> = tables.iter().filter_map(named).collect();
         let index = NameIndex::new(names.iter().map(|(_, name)| (&*name.schema, &*name.table)));
-        let find = |patterns: &Patterns| {
-            Some(closure(patterns.find(&names, &index, is_late)?, &tree.children))
+        let mut matched = Vec::new();
+        let mut find = |patterns: &Patterns| {
+            Some(closure(patterns.find(&names, &index, is_late, &mut matched)?, &tree.children))
         };
         let chosen = &find(&self.tables)? - &find(&self.exclude)?;
         heaps.retain(|heap| chosen.contains(&heap.right_on));
 
+        let is = |oid: Oid, test: fn(Class) -> bool| {
+            in_scratch_memory(|| Class::find(oid).is_some_and(test))
+        };
         let is_ours = |class: Class| {
             let is_table = !matches!(class.kind, Kind::Other(_)) && !class.is_others_temp;
             is_table && security::may_vacuum(&class)
         };
         let parents = chosen.iter().filter(|&table| tree.children.contains_key(table));
-        let parents =
-            parents.filter(|&&oid| in_scratch_memory(|| Class::find(oid).is_some_and(is_ours)));
-        let parents: BTreeSet<u32> = parents.map(|oid| oid.to_u32()).collect();
-        Some(Selected { heaps, parents: parents.into_iter().map(Oid::from).collect() })
+        let mut parents: Vec<Oid> = parents.copied().filter(|&oid| is(oid, is_ours)).collect();
+        parents.sort_unstable_by_key(|oid| oid.to_u32());
+        let all = heaps.iter().map(|heap| heap.oid).chain(parents.iter().copied());
+        let temporary = all.filter(|&oid| is(oid, |class| class.is_temp)).collect();
+        Some(Selected { heaps, parents, temporary, matched })
     }
 }
 
@@ -101,8 +111,9 @@ fn closure(tables: impl IntoIterator<Item = Oid>, links: &Links) -> HashSet<Oid>
 }
 
 impl Patterns {
-    fn parse(given: Given, argument: &'static str, default: &str) -> Self {
-        let example = format!("Write {argument} => '{{orders, sales.*}}', say");
+    /// `example` and `default` are for the hint.
+    pub fn new(given: Given, argument: &str, example: &str, default: &str) -> Self {
+        let example = format!("Write {argument} => {example}, say");
         let given = given.and_then(|list| list.into_iter().collect::<Option<Vec<_>>>());
         let Some(mut given) = given else {
             Error::new(
@@ -114,15 +125,14 @@ impl Patterns {
         };
         given.sort_unstable();
         given.dedup();
-        let parse = |given: String| match compile(&given) {
-            Ok(pattern) => (text::shorten(&given), pattern),
-            Err(why) => {
+        for given in &given {
+            if let Err(why) = compile(given) {
                 let hint = format!("{example}. Double quotes make any character an ordinary one.");
-                let message = format!("\"{}\" is not a pattern: {why}", text::shorten(&given));
+                let message = format!("\"{}\" is not a pattern: {why}", text::shorten(given));
                 Error::bad_argument(message, hint).raise()
             }
-        };
-        Self { argument, list: given.into_iter().map(parse).collect() }
+        }
+        Self(given)
     }
 
     /// It takes a pattern at a time, because the server keeps only a few compiled.
@@ -131,11 +141,17 @@ impl Patterns {
         names: &[(Oid, Name)],
         index: &NameIndex,
         is_late: &dyn Fn() -> bool,
+        matched: &mut Vec<bool>,
     ) -> Option<HashSet<Oid>> {
         let mut found = HashSet::new();
-        for (text, pattern) in &self.list {
+        for text in &self.0 {
             let mut is_used = false;
-            for (oid, name) in index.candidates(pattern).map(|at| &names[at]) {
+            // In another encoding it may have grown too long, and then it matches nothing.
+            let pattern = Pattern::parse(text).ok();
+            for (pattern, at) in
+                pattern.iter().flat_map(|p| index.candidates(p).map(move |at| (p, at)))
+            {
+                let (oid, name) = &names[at];
                 check_for_interrupts();
                 if is_late() {
                     return None;
@@ -145,20 +161,13 @@ impl Patterns {
                     is_used = true;
                 }
             }
-            if !is_used {
-                Error::new(
-                    Code::ERRCODE_UNDEFINED_TABLE,
-                    format!("\"{text}\" in {} matches no table that you may vacuum", self.argument),
-                    "A name without a schema is looked for on the search path.",
-                )
-                .warn();
-            }
+            matched.push(is_used);
         }
         Some(found)
     }
 }
 
-fn compile(text: &str) -> Result<Pattern, String> {
+fn compile(text: &str) -> Result<(), String> {
     check_for_interrupts();
     let pattern = Pattern::parse(text)?;
     for part in pattern.parts().filter(|part| matches!(part, Part::Like { .. })) {
@@ -170,5 +179,5 @@ fn compile(text: &str) -> Result<Pattern, String> {
             Ok(_) => {}
         }
     }
-    Ok(pattern)
+    Ok(())
 }

@@ -1,7 +1,8 @@
-//! One table's turn in a job: judge it again, vacuum it, analyze it.
+//! One task of a job. Most are a table's turn: judge it again, vacuum it, analyze it.
 
 use super::job::Job;
 use super::record::Ending;
+use super::task::{Due, Fate, Reply, Task, Turn};
 use super::{OWN, SAMPLE_PAGES};
 use crate::engine::report::{Outcome, Report};
 use crate::inspect::advice::Advice;
@@ -13,84 +14,112 @@ use crate::jobs::messages::skipped;
 use crate::jobs::one_heap;
 use crate::pg::Oid;
 use crate::pg::catalog::{Class, Target};
+use crate::pg::process::lock;
 use crate::pg::process::server::Server;
-use crate::pg::process::watch::Stop;
+use crate::pg::process::watch::{self, Stop};
 use crate::pg::runtime::error::{Code, Error};
+use crate::pg::runtime::memory::in_scratch_memory;
 use crate::pg::runtime::transaction::attempt;
 use crate::pg::sql::store;
 use model::inspect::sample::Sampling;
 use model::policy::staleness::Staleness;
+use std::time::Instant;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Turn {
-    First,
-    /// An old transaction kept the first from doing anything, and may have ended since.
-    AfterBlocked,
-    /// The first has left work: the blocks of earlier windows, or rows that a standby held.
-    AfterVacuum,
-}
-
-/// A table to come back to at the end of the job.
-pub struct Again {
-    pub advice: Advice,
-    pub turn: Turn,
-}
+/// After this many turns that a lock has ended, a table waits for the next job. Each has kept
+/// somebody waiting, or has waited itself.
+const MOST_SETBACKS: u32 = 4;
 
 impl Job {
-    pub(super) fn take_turn(&mut self, target: Target, last: Advice, turn: Turn) -> Option<Again> {
+    /// A cancel is raised, and leaves what there is of the reply in `record`.
+    pub fn perform(&mut self, task: &Task) -> Reply {
+        match task {
+            Task::Select(selection) => self.select(selection),
+            Task::Survey(heaps) => self.survey(heaps),
+            Task::Turn(due) => {
+                let again = self.take_turn(due);
+                // The next turn must find the state that this one has left, whoever takes it.
+                if again.is_some() || has_children(due.target.oid) {
+                    self.record.journal.write();
+                }
+                self.record.reply.due.extend(again);
+            }
+            Task::Parent(_) if self.is_late() => self.record.reply.unseen = 1,
+            Task::Parent(parent) => {
+                self.analyze_parent(*parent);
+                self.record.journal.write();
+            }
+            Task::Close => self.update_database_horizon(),
+        }
+        std::mem::take(&mut self.record.reply)
+    }
+
+    /// Returns the table if it is to have another turn.
+    fn take_turn(&mut self, due: &Due) -> Option<Due> {
+        let Due { target, turn, .. } = *due;
+        let is_recorded = !matches!(turn, Turn::First | Turn::AfterBlocked);
+        match turn {
+            _ if is_recorded && self.is_late() => return None,
+            Turn::AfterBlocked | Turn::AfterVacuum => self.await_feedback(due),
+            Turn::AfterLock if OWN.each(|| is_locked(target)) => return Some(due.clone()),
+            Turn::First | Turn::AfterLock | Turn::AfterStop => {}
+        }
         let mut states = OWN.each(|| States::of([target.oid]));
         // Hours may have passed, and somebody else may have done the work.
         let advice = match self.is_late() {
-            true if turn == Turn::AfterVacuum => return None,
-            true => last,
+            true => due.advice.clone(),
             false => self.advise(target, &states, SAMPLE_PAGES)?,
         };
-        let state = states.take(target.oid);
-        if advice.strategy.is_none() && state.next_block().is_none() {
-            return self.pass_over(target, advice, state, turn);
+        let (state, due) = (states.take(target.oid), Due { advice, ..due.clone() });
+        if due.advice.strategy.is_none() && state.next_block().is_none() {
+            return self.pass_over(due, state);
         }
         if self.is_late() {
-            let report = unstarted(target, &state, one_heap::TOO_LATE.into());
-            self.record.add(target, &report, Ending::NotReached, Some(&advice));
+            if !is_recorded {
+                let report = unstarted(target, &state, one_heap::TOO_LATE.into());
+                self.record.add(target, &report, Ending::NotReached, Some(&due.advice));
+            }
             return None;
         }
-        self.vacuum(target, advice, state).filter(|_| turn == Turn::First)
+        self.vacuum(due, state)
     }
 
-    fn pass_over(
-        &mut self,
-        target: Target,
-        advice: Advice,
-        mut state: State,
-        turn: Turn,
-    ) -> Option<Again> {
-        if turn == Turn::First && self.wants_analysis(&advice, false) {
+    fn pass_over(&mut self, due: Due, mut state: State) -> Option<Due> {
+        let Due { target, turn, ref advice, .. } = due;
+        if turn == Turn::First && self.wants_analysis(advice, false) {
             self.analyze_alone(target);
         }
         match (turn, &advice.horizon_holder) {
             (Turn::AfterVacuum, _) => return None,
-            (Turn::First, Some(_)) => return Some(Again { advice, turn: Turn::AfterBlocked }),
-            (Turn::AfterBlocked, Some(_)) => {
+            (Turn::First, Some(_)) => return Some(Due { turn: Turn::AfterBlocked, ..due }),
+            (_, Some(_)) => {
                 let report = unstarted(target, &state, advice.reason.clone());
-                self.record.add(target, &report, Ending::Blocked, Some(&advice));
+                self.record.add(target, &report, Ending::Blocked, Some(advice));
             }
-            (_, None) => {}
+            // Somebody else has done what the last turn left.
+            (Turn::AfterLock | Turn::AfterStop, None) => self.record.reply.fate = Some(Fate::Done),
+            (Turn::First | Turn::AfterBlocked, None) => {}
         }
         advice.puts_off.inspect(|&filenode| state.put_off(filenode));
         self.record.journal.keep(target.oid, state);
         None
     }
 
-    fn vacuum(&mut self, target: Target, advice: Advice, mut state: State) -> Option<Again> {
+    fn vacuum(&mut self, due: Due, mut state: State) -> Option<Due> {
+        let Due { target, ref advice, .. } = due;
         let began =
             Report { started_at: Some(store::clock()), ..unstarted(target, &state, String::new()) };
-        let analyzes = target.oid == target.right_on && self.wants_analysis(&advice, true);
-        let mut request = self.request;
+        let analyzes = target.oid == target.right_on && self.wants_analysis(advice, true);
+        let (mut request, mut is_claimed) = (self.orders.request, true);
+        if due.parts > 1 {
+            request.options.deadline =
+                request.time_left().map(|left| Instant::now() + left / due.parts);
+        }
         request.options.recounts = !analyzes && target.oid == target.right_on;
         let result = OWN.each_vacuum(|| {
             attempt(|| match claim(target) {
                 true => one_heap::vacuum_here(target, &request, OWN, &mut state),
                 false => {
+                    is_claimed = false;
                     let reason = "Another maintain job is at work on it.".into();
                     Ok(Report::untouched(target.oid, Outcome::Locked, 0, reason))
                 }
@@ -108,7 +137,7 @@ impl Job {
                 Report { outcome: Outcome::Locked, reason, ..began.clone() }
             }
             Err(error) => {
-                self.record.fail(target, began, error);
+                self.record.fail(target, began, error, Some(advice));
                 return None;
             }
         };
@@ -127,34 +156,48 @@ impl Job {
                     ending = Ending::Unanalyzed;
                 }
                 Err(error) => {
-                    self.record.fail(target, report, error);
+                    self.record.fail(target, report, error, None);
                     return None;
                 }
             }
         }
-        self.record.add(target, &report, ending, Some(&advice));
+        self.record.add(target, &report, ending, Some(advice));
 
-        let was_resumed = began.next_block.is_some_and(|block| block > 0);
+        let from = began.next_block.unwrap_or(0);
         let was_held = advice.is_held_by_feedback() && report.tuples_recently_dead > 0;
-        (is_done && (was_resumed || was_held)).then(|| {
-            // The next turn must find the state that this one has left.
-            self.record.journal.write();
-            Again { advice, turn: Turn::AfterVacuum }
-        })
+        let has_time =
+            self.orders.request.options.deadline.is_some_and(|at| !watch::has_passed(at));
+        let turn = match report.outcome {
+            Outcome::Done if matches!(due.turn, Turn::AfterBlocked | Turn::AfterVacuum) => {
+                return None;
+            }
+            Outcome::Done => (from > 0 || was_held).then_some(Turn::AfterVacuum)?,
+            _ if !has_time => return None,
+            Outcome::Locked | Outcome::Yielded => {
+                (is_claimed && due.setbacks < MOST_SETBACKS).then_some(Turn::AfterLock)?
+            }
+            // The scan ends early by a cautious estimate of the indexes, which often leaves time.
+            Outcome::OutOfTime => {
+                (due.parts > 1 || report.next_block > Some(from)).then_some(Turn::AfterStop)?
+            }
+        };
+        let setbacks = due.setbacks + u32::from(turn == Turn::AfterLock);
+        Some(Due { turn, parts: 1, setbacks, ..due })
     }
 
     /// With no count of its changes, a table that needed a vacuum may need anything.
     fn wants_analysis(&self, advice: &Advice, was_vacuumed: bool) -> bool {
-        let is_in_doubt = self.analyzes == Some(true) || !advice.changes.are_counted;
-        self.analyzes != Some(false)
+        let is_in_doubt = self.orders.analyzes == Some(true) || !advice.changes.are_counted;
+        self.orders.analyzes != Some(false)
             && (advice.changes.staleness != Staleness::Fresh || (was_vacuumed && is_in_doubt))
     }
 
     /// Nothing else ever analyzes a table for changes to its partitions or children.
-    pub(super) fn analyze_parent(&mut self, parent: Oid) {
+    fn analyze_parent(&mut self, parent: Oid) {
         let (target, sampling) =
             (Target::table(parent, None), Sampling { pages: None, seed: None });
-        let least = if self.analyzes == Some(true) { Staleness::Changed } else { Staleness::Stale };
+        let least =
+            if self.orders.analyzes == Some(true) { Staleness::Changed } else { Staleness::Stale };
         let mut state = OWN.each(|| States::of([parent])).take(parent);
         let judge = || {
             let class = Class::find(parent)?;
@@ -171,7 +214,7 @@ impl Job {
                 }
             }
             Ok(None) => {}
-            Err(error) => self.record.fail(target, Report::default(), error),
+            Err(error) => self.record.fail(target, Report::default(), error, None),
         }
     }
 
@@ -182,7 +225,7 @@ impl Job {
             Ok(Ok(())) => return true,
             Ok(Err(why)) => why,
             Err(error) => {
-                self.record.fail(target, report, error);
+                self.record.fail(target, report, error, None);
                 return false;
             }
         };
@@ -204,7 +247,7 @@ impl Job {
 
     fn analyze(&self, target: Target) -> Result<Result<(), Undone>, Error> {
         let analyze = || match claim(target) {
-            true => analysis::analyze_here(target.oid, &self.request),
+            true => analysis::analyze_here(target.oid, &self.orders.request),
             false => Err(Undone::Locked(target.oid)),
         };
         match OWN.each(|| attempt(analyze)) {
@@ -223,6 +266,15 @@ impl Job {
 fn unstarted(target: Target, state: &State, reason: String) -> Report {
     let (relation, next_block) = (target.oid.to_u32(), state.next_block());
     Report { relation, next_block, reason, ..Report::default() }
+}
+
+fn has_children(table: Oid) -> bool {
+    in_scratch_memory(|| Class::find(table).is_some_and(|class| class.may_have_children))
+}
+
+/// A look that neither waits nor leaves a row in history.
+fn is_locked(target: Target) -> bool {
+    Class::find(target.oid).is_some_and(|class| lock::would_block_vacuum(&class))
 }
 
 /// A job that waited for another's lock would make it yield. A dropped heap is anybody's.

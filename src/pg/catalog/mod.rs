@@ -10,6 +10,7 @@ use super::runtime::error::{Code, Error};
 use super::runtime::{ffi, text};
 use model::layout::xid::{Horizon, Mxid, Xid};
 use pgrx::{PgList, pg_sys};
+use serde::{Deserialize, Serialize};
 use std::ptr::null_mut;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,6 +32,7 @@ pub struct Class {
     pub kind: Kind,
     pub owner: Oid,
     pub is_shared: bool,
+    pub is_temp: bool,
     pub is_others_temp: bool,
     pub is_unlogged: bool,
     pub is_toast: bool,
@@ -45,7 +47,7 @@ pub struct Class {
 }
 
 /// A heap, and the way by which the caller came to it.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub struct Target {
     pub oid: Oid,
     /// The table whose TOAST table or partition it is.
@@ -88,6 +90,7 @@ impl Class {
                 kind: kind(&form),
                 owner: form.relowner,
                 is_shared: form.relisshared,
+                is_temp: form.relpersistence as u8 == pg_sys::RELPERSISTENCE_TEMP,
                 is_others_temp: pg_sys::isOtherTempNamespace(form.relnamespace),
                 is_unlogged: form.relpersistence as u8 == pg_sys::RELPERSISTENCE_UNLOGGED,
                 is_toast: form.relkind as u8 == pg_sys::RELKIND_TOASTVALUE,
@@ -252,6 +255,15 @@ fn partition_parent(oid: Oid) -> Option<Oid> {
     unsafe {
         let ancestors = ffi::guarded(|| ffi::get_partition_ancestors(oid));
         PgList::<Oid>::from_pg(ancestors).iter_oid().next()
+    }
+}
+
+/// The OID, the name and the encoding of the database that this process is connected to.
+pub fn this_database() -> (Oid, String, i32) {
+    // SAFETY: variables of this process, and a catalog lookup that returns a C string.
+    unsafe {
+        let name = text::from_server(pg_sys::get_database_name(pg_sys::MyDatabaseId));
+        (pg_sys::MyDatabaseId, name, pg_sys::GetDatabaseEncoding())
     }
 }
 

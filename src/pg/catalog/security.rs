@@ -2,10 +2,25 @@
 
 use super::Class;
 use crate::pg::runtime::error::{Code, Error};
+use crate::pg::runtime::text;
 use crate::pg::runtime::transaction::Transactions;
 use crate::pg::{Oid, compat};
 use pgrx::pg_sys;
 use std::ffi::{CStr, CString};
+
+/// The role whose rights apply now, and its name.
+pub fn current_role() -> (Oid, String) {
+    // SAFETY: a catalog lookup by value, which returns a C string.
+    unsafe {
+        let role = pg_sys::GetUserId();
+        (role, text::from_server(pg_sys::GetUserNameFromId(role, false)))
+    }
+}
+
+pub fn role_exists(role: Oid) -> bool {
+    // SAFETY: a catalog lookup by value.
+    !unsafe { pg_sys::GetUserNameFromId(role, true) }.is_null()
+}
 
 pub fn may_vacuum(class: &Class) -> bool {
     compat::may_vacuum(class.oid, class.is_shared)

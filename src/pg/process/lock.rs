@@ -2,6 +2,7 @@
 
 use super::deadlock::{self, Pace};
 use super::lock_tag;
+use super::pointer_free::PointerFree;
 use crate::pg::Oid;
 use crate::pg::catalog::Class;
 use crate::pg::runtime::error::{self, Code, Error};
@@ -26,6 +27,9 @@ pub enum Wait {
     #[default]
     Yes,
 }
+
+// SAFETY: a tag and a length of time.
+unsafe impl PointerFree for Wait {}
 
 impl Lock {
     pub(in crate::pg) fn weakest_conflict(self) -> pg_sys::LOCKMODE {

@@ -20,6 +20,26 @@ pub fn claim_on(class: &Class) -> LOCKTAG {
     }
 }
 
+/// Held while the job of this `run_id` runs. Its method is that of advisory locks, so that it
+/// outlasts a rollback. The view `job_history` looks for it.
+pub fn job(run_id: i64) -> LOCKTAG {
+    LOCKTAG {
+        locktag_field2: pg_sys::ExtensionRelationId.to_u32(),
+        locktag_field3: run_id as u32,
+        locktag_field4: 2,
+        locktag_lockmethodid: pg_sys::USER_LOCKMETHOD as u8,
+        ..in_database(LockTagType::LOCKTAG_OBJECT, false)
+    }
+}
+
+pub fn database(oid: pg_sys::Oid) -> LOCKTAG {
+    LOCKTAG {
+        locktag_field2: pg_sys::DatabaseRelationId.to_u32(),
+        locktag_field3: oid.to_u32(),
+        ..in_database(LockTagType::LOCKTAG_OBJECT, true)
+    }
+}
+
 pub fn database_horizon() -> LOCKTAG {
     in_database(LockTagType::LOCKTAG_DATABASE_FROZEN_IDS, false)
 }

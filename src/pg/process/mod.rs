@@ -1,5 +1,6 @@
 //! This process among the others: locks, workers, shared memory, timers and the throttle.
 
+pub mod background;
 pub mod deadlock;
 pub mod lock;
 pub mod parallel;

@@ -3,13 +3,15 @@
 use super::usage::Usage;
 use crate::pg::Oid;
 use model::layout::xid::{Cutoffs, Horizon};
+use model::policy::aging::OwnAges;
+use model::policy::strategy::{IndexCleanup, Strategy};
 use model::policy::throttle::{Mode, Rate};
 use model::team::claims::Claims;
 use model::team::gate::Gate;
 use model::team::ranges::Span;
 use pgrx::pg_sys::IndexBulkDeleteResult;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 /// # Safety
 /// The type holds no pointer, reference or function. `pointer_free!` checks that field by field.
@@ -44,8 +46,8 @@ macro_rules! vouch_for {
 }
 
 vouch_for!(bool, u16, u32, u64, usize, f64, AtomicBool, AtomicU32, AtomicU64);
-vouch_for!(Instant, Oid, IndexBulkDeleteResult, Usage);
-vouch_for!(Claims, Cutoffs, Gate, Horizon, Mode, Rate, Span);
+vouch_for!(Duration, Instant, Oid, IndexBulkDeleteResult, Usage);
+vouch_for!(Claims, Cutoffs, Gate, Horizon, IndexCleanup, Mode, OwnAges, Rate, Span, Strategy);
 
 // SAFETY: a container that adds no pointer of its own.
 unsafe impl<T: PointerFree> PointerFree for Option<T> {}

@@ -165,6 +165,10 @@ pub(in crate::pg) fn attach_for_good<T: PointerFree>(handle: Handle) -> Option<&
 pub struct Segment(*mut pg_sys::dsm_segment);
 
 impl Segment {
+    pub(in crate::pg) fn raw(&self) -> *mut pg_sys::dsm_segment {
+        self.0
+    }
+
     /// `None` if the system has no room. `dsm_create` raises an ERROR when `/dev/shm` is full, and
     /// parallel mode allows no subtransaction to catch it in. It can be caught without one: the
     /// routine holds no lock at that point, and leaves only a segment descriptor behind. That

@@ -59,14 +59,17 @@ static TIMER: Lazy<ffi::TimeoutId::Type> = Lazy::new(|| {
     unsafe { ffi::guarded(|| ffi::RegisterTimeout(ffi::TimeoutId::USER_TIMEOUT, Some(on_timer))) }
 });
 
+pub fn has_passed(deadline: Instant) -> bool {
+    Instant::now() >= deadline || inject::is_late()
+}
+
 impl State {
     fn stop(&self) -> Option<Stop> {
         let waiter = self.waiter.load(SeqCst);
         if waiter != 0 && self.yields.load(SeqCst) {
             return Some(Stop::Waiter(waiter));
         }
-        let is_late = |deadline| Instant::now() >= deadline || inject::is_late();
-        self.deadline.is_some_and(is_late).then_some(Stop::Deadline)
+        self.deadline.is_some_and(has_passed).then_some(Stop::Deadline)
     }
 
     /// Takes no lock, as a signal handler may not. A torn reading costs one needless or one

@@ -4,18 +4,29 @@ use super::origin::{self, Origin, Source};
 use super::{ffi, text};
 pub use pgrx::PgSqlErrorCode as Code;
 use pgrx::pg_sys::{self, panic::CaughtError, panic::ErrorReportWithLevel};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use std::any::Any;
 use std::cell::RefCell;
 use std::ffi::CString;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Error {
+    #[serde(serialize_with = "to_number", deserialize_with = "from_number")]
     pub code: Code,
     pub message: String,
     pub detail: Option<String>,
     pub hint: Option<String>,
+    #[serde(skip)]
     pub origin: Box<Origin>,
+}
+
+fn to_number<S: Serializer>(code: &Code, to: S) -> Result<S::Ok, S::Error> {
+    to.serialize_i32(*code as i32)
+}
+
+fn from_number<'de, D: Deserializer<'de>>(from: D) -> Result<Code, D::Error> {
+    i32::deserialize(from).map(Code::from)
 }
 
 thread_local! {
@@ -73,7 +84,9 @@ impl Error {
         self.say(pg_sys::NOTICE);
     }
 
-    fn say(self, level: u32) {
+    /// `level` is the server's, and below an error's.
+    pub fn say(self, level: u32) {
+        assert!(level < pg_sys::PGERROR);
         let fields = self.encode();
         // SAFETY: the closure owns nothing. Reporting can raise a pending interrupt's error.
         unsafe {

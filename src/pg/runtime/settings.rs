@@ -160,6 +160,22 @@ pub(in crate::pg) fn undoing<R>(body: impl FnOnce() -> R) -> R {
     result
 }
 
+/// Sets what another process has set, with this role's rights. A value that is refused here, such
+/// as the name of an object in another database, is passed over.
+pub fn adopt(name: &str, value: &str) {
+    let (name, value) = (text::to_server(name), text::to_server(value));
+    let (source, action) = (pg_sys::GucSource::PGC_S_SESSION, pg_sys::GucAction::GUC_ACTION_SET);
+    // SAFETY: takes C strings.
+    unsafe {
+        let context = match pg_sys::superuser() {
+            true => pg_sys::GucContext::PGC_SUSET,
+            false => pg_sys::GucContext::PGC_USERSET,
+        };
+        let (name, value, quietly) = (name.as_ptr(), value.as_ptr(), pg_sys::DEBUG1 as i32);
+        pg_sys::set_config_option(name, value, context, source, action, true, quietly, false);
+    }
+}
+
 pub(in crate::pg) fn set(name: &CStr, value: &CStr, action: pg_sys::GucAction::Type) {
     let (context, source) = (pg_sys::GucContext::PGC_USERSET, pg_sys::GucSource::PGC_S_SESSION);
     // SAFETY: takes C strings.

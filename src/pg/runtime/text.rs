@@ -64,3 +64,12 @@ pub(in crate::pg) fn excerpt(bytes: &[u8]) -> String {
 pub fn shorten(text: &str) -> String {
     excerpt(to_server(text).as_bytes())
 }
+
+/// A word with an underscore is a name, and keeps its case.
+pub fn sentence(clause: &str) -> String {
+    let mut sentence = format!("{clause}.");
+    if !clause.split(' ').next().is_some_and(|word| word.contains('_')) {
+        sentence.get_mut(..1).map(str::make_ascii_uppercase);
+    }
+    sentence
+}

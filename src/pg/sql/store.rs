@@ -23,12 +23,14 @@ use std::ops::ControlFlow;
 type Names = [&'static CStr; 2];
 const HISTORY: Names = [c"history_rows", c"saved_history"];
 const STATE: Names = [c"state_rows", c"saved_state"];
+const JOBS: &CStr = c"job_rows";
 
 /// The logs, open for writing.
 pub struct Store {
     pub history: Log,
     pub state: Log,
     run_id: Relation,
+    extension: Extension,
 }
 
 impl Store {
@@ -36,7 +38,7 @@ impl Store {
     /// is returned. Needs a snapshot that protects rows: not one of `each_vacuum`.
     pub fn read_state<R>(body: impl FnOnce(&Log) -> R) -> Result<Option<R>, Error> {
         let Some(extension) = Extension::find() else { return Ok(None) };
-        unless_cancelled(|| Ok(Some(body(&extension.log(STATE, Lock::Inspect)?))))
+        unless_cancelled(|| Ok(Some(body(&extension.log(&STATE, Lock::Inspect)?))))
     }
 
     /// As `read_state`. Like `ANALYZE`, it writes in a read-only transaction too.
@@ -46,8 +48,9 @@ impl Store {
             // The lock that an index takes is the one for changing rows.
             let store = Store {
                 run_id: extension.open(&[c"run_id"], Lock::Index)?,
-                history: extension.log(HISTORY, Lock::Index)?,
-                state: extension.log(STATE, Lock::Index)?,
+                history: extension.log(&HISTORY, Lock::Index)?,
+                state: extension.log(&STATE, Lock::Index)?,
+                extension,
             };
             [&store.history, &store.state].iter().for_each(|log| log.table.keep_lock());
             // SAFETY: a variable of this process. After an error the abort restores it.
@@ -59,6 +62,14 @@ impl Store {
         };
         // By then the transaction has its XID, so only a failing disk can make the write fail.
         if transaction::may_write_in_subtransaction() { unless_cancelled(run) } else { run() }
+    }
+
+    /// The log of jobs, which is kept by role. 0.1.0's SQL has none.
+    pub fn jobs(&self) -> Option<Log> {
+        self.extension.member(JOBS)?;
+        let log = self.extension.log(&[JOBS], Lock::Index).unwrap_or_else(|error| error.raise());
+        log.table.keep_lock();
+        Some(log)
     }
 
     /// Not by `nextval`, which would change what `lastval` tells the caller.
@@ -113,20 +124,25 @@ impl Extension {
         }
     }
 
-    /// The first of `names` that is the extension's: anybody may create a schema of this name.
-    fn open(self, names: &[&CStr], lock: Lock) -> Result<Relation, Error> {
+    /// Anybody may create a schema of this name, so its relations need not be the extension's.
+    fn member(self, name: &CStr) -> Option<Oid> {
         // SAFETY: catalog lookups by a C string and by value.
-        let member = |name: &&CStr| unsafe {
+        unsafe {
             let oid = pg_sys::get_relname_relid(name.as_ptr(), self.schema);
             let extension = pg_sys::getExtensionOfObject(pg_sys::RelationRelationId, oid);
             (extension == self.oid).then_some(oid)
-        };
-        let relation = names.iter().find_map(member).map(|oid| Relation::open(oid, lock, Wait::No));
+        }
+    }
+
+    /// The first of `names` that is a member.
+    fn open(self, names: &[&CStr], lock: Lock) -> Result<Relation, Error> {
+        let member = names.iter().find_map(|name| self.member(name));
+        let relation = member.map(|oid| Relation::open(oid, lock, Wait::No));
         relation.and_then(Result::ok).ok_or_else(|| unusable(names[0]))
     }
 
-    fn log(self, names: Names, lock: Lock) -> Result<Log, Error> {
-        let table = self.open(&names, lock)?;
+    fn log(self, names: &[&CStr], lock: Lock) -> Result<Log, Error> {
+        let table = self.open(names, lock)?;
         // SAFETY: the table is open, and the list is our own copy.
         let (columns, key) = unsafe {
             let shape = pgrx::PgTupleDesc::from_pg_unchecked((*table.raw()).rd_att);
@@ -297,10 +313,19 @@ impl Log {
         self.remove_up_to(relation, i64::MAX);
     }
 
-    /// Passes over a row that another run is removing.
+    pub fn remove_run(&self, relation: Oid, run_id: i64) {
+        let run = condition(3, pg_sys::BTEqualStrategyNumber, pg_sys::F_INT8EQ, run_id.into());
+        self.remove(relation, run);
+    }
+
     fn remove_up_to(&self, relation: Oid, number: i64) {
         let old = condition(2, pg_sys::BTLessEqualStrategyNumber, pg_sys::F_INT8LE, number.into());
-        self.scan(&mut [about(relation), old], ScanDirection::ForwardScanDirection, |entry| {
+        self.remove(relation, old);
+    }
+
+    /// Passes over a row that another run is removing.
+    fn remove(&self, relation: Oid, which: pg_sys::ScanKeyData) {
+        self.scan(&mut [about(relation), which], ScanDirection::ForwardScanDirection, |entry| {
             let (mut place, mut failure) = (entry.place, pg_sys::TM_FailureData::default());
             // SAFETY: the scan's pin keeps the row in its place.
             unsafe {
@@ -328,6 +353,35 @@ pub fn try_claim(heap: &crate::pg::catalog::Class) -> bool {
     // SAFETY: locks by value.
     let result = unsafe { pg_sys::LockAcquire(&tag, pg_sys::ExclusiveLock as _, false, true) };
     result != pg_sys::LockAcquireResult::LOCKACQUIRE_NOT_AVAIL
+}
+
+/// While it lives, `job_history` shows the job as running.
+pub struct Running(pg_sys::LOCKTAG);
+
+impl Running {
+    const MODE: pg_sys::LOCKMODE = pg_sys::AccessShareLock as _;
+
+    pub fn new(run_id: i64) -> Self {
+        let (tag, for_session) = (lock_tag::job(run_id), true);
+        // SAFETY: locks by value, in a mode that waits for nobody.
+        unsafe { pg_sys::LockAcquire(&tag, Self::MODE, for_session, false) };
+        Self(tag)
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            // SAFETY: unlocks by value.
+            unsafe { pg_sys::LockRelease(&self.0, Self::MODE, true) };
+        }
+    }
+}
+
+/// Whether `job_history` can be read without a wait. It then can until the transaction ends.
+pub fn jobs_are_readable() -> bool {
+    let rows = Extension::find().and_then(|extension| extension.member(JOBS));
+    rows.is_some_and(|rows| Lock::Inspect.take(rows, Wait::No))
 }
 
 /// Lets the current transaction commit without waiting for the disk or for a standby.

@@ -62,23 +62,32 @@ pub fn clock(heap: Option<&Heap>, own: OwnAges) -> Clock {
 /// The share of the multixact members' space that is in use, if it is so high that the server has
 /// lowered the forced age.
 pub fn scarce_members() -> Option<f64> {
+    let setting = settings::number(c"autovacuum_multixact_freeze_max_age") as i32;
+    // SAFETY: reads shared counters under their lock.
+    let is_scarce = !is_standby() && unsafe { pg_sys::MultiXactMemberFreezeThreshold() } < setting;
+    is_scarce.then(members_used).flatten()
+}
+
+/// The share of the multixact members' space that is in use. `None` until the oldest multixact
+/// has reached the disk, which the next checkpoint sees to.
+pub fn members_used() -> Option<f64> {
     /// A file of `pg_multixact/offsets` has 32 pages of four-byte offsets.
     const PER_FILE: u32 = 32 * pg_sys::BLCKSZ / 4;
-    let setting = settings::number(c"autovacuum_multixact_freeze_max_age") as i32;
     let (mut next, mut end, mut oldest, mut database) = Default::default();
-    // SAFETY: both read shared counters under their lock.
+    // SAFETY: reads shared counters under their lock.
     unsafe {
-        if is_standby() || pg_sys::MultiXactMemberFreezeThreshold() >= setting {
-            return None;
-        }
         pg_sys::MultiXactGetCheckptMulti(false, &mut next, &mut end, &mut oldest, &mut database);
     }
-    // No routine tells where the oldest multixact's members start, so read it where the server
-    // does. The file has been synced by the time that the server has come to its answer above.
+    if oldest == next {
+        return Some(0.0);
+    }
+    // No routine tells where the oldest multixact's members start, so read it where the server does.
     let (oldest, mut start) = (u32::from(oldest), [0; 4]);
     let file = File::open(format!("pg_multixact/offsets/{:04X}", oldest / PER_FILE)).ok()?;
     file.read_exact_at(&mut start, u64::from(oldest % PER_FILE) * 4).ok()?;
-    Some(f64::from(end.wrapping_sub(u32::from_ne_bytes(start))) / f64::from(u32::MAX))
+    // Only the cluster's first multixact can start at zero.
+    let start = Some(u32::from_ne_bytes(start)).filter(|&start| start > 0 || oldest == 1)?;
+    Some(f64::from(end.wrapping_sub(start)) / f64::from(u32::MAX))
 }
 
 /// The limits that `VACUUM` would use with these ages, and whether it would be aggressive.

@@ -26,7 +26,7 @@ const GROWTH_SHARE: f64 = 0.02;
 /// each point to many more grows in a leap when it is skipped, and is cheap to vacuum besides.
 const HEAP_PAGES_PER_LEAF: u64 = 8;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, serde::Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Strategy {
     /// Every index, then Reap.

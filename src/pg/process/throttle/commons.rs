@@ -46,4 +46,8 @@ impl Commons {
     pub fn jobs(&self) -> u32 {
         1 + self.other_jobs.load(Relaxed)
     }
+
+    pub fn set_jobs(&self, jobs: u32) {
+        self.other_jobs.store(jobs.saturating_sub(1), Relaxed);
+    }
 }
