@@ -29,6 +29,15 @@ const POINTS: &[&str] = &[
     "relstats",
 ];
 
+const SHRINK_POINTS: &[&str] = &[
+    "shrink_step",
+    "shrink_row",
+    "shrink_batch",
+    "shrink_emptied",
+    "shrink_truncate",
+    "shrink_rebuild",
+];
+
 /// Each argument is given once in so many runs, with one of its values.
 const ARGUMENTS: [(&str, u64, &[&str]); 15] = [
     ("workers", 1, &["NULL", "0", "0", "1", "1", "2", "3"]),
@@ -54,6 +63,9 @@ pub fn vacuum(dice: &mut Dice, tables: &[Table]) -> String {
         1 => dice.pick(&["pg_class", "pg_statistic"]),
         _ => dice.pick(tables).0,
     };
+    if dice.one_in(8) && !table.starts_with("pg_") {
+        return shrink(dice, table);
+    }
     let mut arguments = format!("'{table}'");
     for (name, chances, values) in ARGUMENTS {
         let is_needed = match name {
@@ -79,6 +91,16 @@ pub fn vacuum(dice: &mut Dice, tables: &[Table]) -> String {
     }
 }
 
+/// Always with a budget: a rebuild waits for the readers, and they wait for the next vacuums.
+fn shrink(dice: &mut Dice, table: &str) -> String {
+    let (budget, workers) = (dice.pick(&["40ms", "150ms", "1s", "1s"]), dice.below(2));
+    let (reindex, yields) = (dice.one_in(3), dice.one_in(3));
+    format!(
+        "CALL vacuum_ext.shrink('{table}', reindex => {reindex}, time_budget => '{budget}',
+             workers => {workers}, yield_to_locks => {yields})"
+    )
+}
+
 /// `settings` has turned the interception on.
 fn intercepted(dice: &mut Dice, table: &str) -> String {
     let cleanup = dice.pick(&["auto", "on", "off"]);
@@ -99,8 +121,11 @@ fn window(dice: &mut Dice, table: &str) -> String {
     )
 }
 
-/// Ends a participant at some point of the next vacuum, if it gets there.
-pub fn fault(dice: &mut Dice, action: &str) -> String {
+/// Ends a participant at some point of `vacuum`, if it gets there.
+pub fn fault(dice: &mut Dice, vacuum: &str, action: &str) -> String {
+    if vacuum.contains("shrink") && !dice.one_in(4) {
+        return format!("{}={action}", dice.pick(SHRINK_POINTS));
+    }
     let who = dice.pick(&["", "", "leader/", "worker/"]);
     format!("{who}{}={action}", dice.pick(POINTS))
 }
@@ -110,8 +135,16 @@ pub fn settings(dice: &mut Dice, faults: &str) -> String {
         &[][..],
         &["btree_page", "btree_finish"],
         &["search_page", "search_done"],
-        &["scan_page", "reap_page"],
-        &["cutoffs", "planned", "scan_done", "index", "indexes_done", "truncate"],
+        &["scan_page", "reap_page", "shrink_batch"],
+        &[
+            "cutoffs",
+            "planned",
+            "scan_done",
+            "index",
+            "indexes_done",
+            "truncate",
+            "shrink_truncate",
+        ],
     ]);
     let waits: String = waits.iter().map(|point| format!("{point}=wait({TURN}), ")).collect();
     // A round of index work for each range of blocks.
@@ -120,7 +153,7 @@ pub fn settings(dice: &mut Dice, faults: &str) -> String {
     let searches = dice.pick(&["", "search_all=on, ", "search_all=on, "]);
     let postpones = dice.pick(&["", "postpone_all=on, ", "postpone_all=on, "]);
     format!(
-        "{INTERCEPT}; SET vacuum_ext.inject = '{waits}{rounds}{searches}{postpones}{faults}';
+        "{INTERCEPT}; SET vacuum_ext.inject = 'shrink_impatient=on, {waits}{rounds}{searches}{postpones}{faults}';
          SET min_parallel_index_scan_size = {}; SET min_parallel_table_scan_size = 0;
          SET vacuum_freeze_min_age = {}; SET vacuum_freeze_table_age = {};
          SET vacuum_multixact_freeze_min_age = {}",

@@ -1,4 +1,4 @@
-//! Vacuums with random options, under writers, cancels, crashes and power losses, with a stock standby.
+//! Vacuums and shrinks with random options, under writers, cancels, crashes and power losses, with a stock standby.
 //!
 //! | Variable | Meaning |
 //! |---|---|
@@ -57,6 +57,8 @@ struct Totals {
     /// Calls that returned without an error.
     vacuums: AtomicU64,
     jobs: AtomicU64,
+    /// Those that moved rows.
+    shrinks: AtomicU64,
     interrupted: AtomicU64,
     // These six come from reports, which only `vacuum` returns.
     stopped: AtomicU64,
@@ -72,7 +74,7 @@ struct Totals {
 impl fmt::Display for Totals {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Totals { rounds, crashes, standby_crashes, vacuums, jobs, interrupted, .. } = self;
-        let Totals { stopped, several_passes, truncated, commits, .. } = self;
+        let Totals { stopped, several_passes, truncated, commits, shrinks, .. } = self;
         let Totals { searched, fell_short, postponed, power_losses, lost_sectors, .. } = self;
         let commits: u64 = commits.iter().map(|count| count.load(SeqCst)).sum();
         write!(
@@ -82,7 +84,7 @@ impl fmt::Display for Totals {
              (at least {stopped:?} stopped early, {several_passes:?} with several index passes, \
              {truncated:?} truncating, {searched:?} with a search that succeeded, \
              {fell_short:?} with one that fell short, {postponed:?} pruning in Reap), \
-             {jobs:?} maintain jobs, \
+             {jobs:?} maintain jobs, {shrinks:?} shrinks that moved rows, \
              {interrupted:?} more cancelled or ended, \
              {standby_crashes:?} standby crashes, {commits} commits"
         )
@@ -138,7 +140,13 @@ fn writers_vacuums_and_crashes_lose_no_row() {
         replica.run("CHECKPOINT");
 
         totals.rounds.store(round, SeqCst);
-        let paths = [&totals.searched, &totals.fell_short, &totals.postponed, &totals.lost_sectors];
+        let paths = [
+            &totals.searched,
+            &totals.fell_short,
+            &totals.postponed,
+            &totals.lost_sectors,
+            &totals.shrinks,
+        ];
         let has_covered = paths.iter().all(|count| count.load(SeqCst) > 0);
         assert!(has_covered || round < 40, "a path has not been taken: {totals}");
         if start.elapsed() >= duration && has_covered {

@@ -172,21 +172,31 @@ impl Round<'_> {
         let State { writes, vacuums, .. } = &self.state;
         let has_work = || writes.load(SeqCst) + 2 >= vacuums.load(SeqCst) * WRITES_PER_VACUUM;
         self.await_that("the writers", has_work).then_some(())?;
+        let sql = choices::vacuum(dice, self.tables);
         let fault = match dice.below(16) {
-            0 => choices::fault(dice, "error"),
-            1 => choices::fault(dice, "exit"),
+            0 => choices::fault(dice, &sql, "error"),
+            1 => choices::fault(dice, &sql, "exit"),
             _ => String::new(),
         };
         let settings = choices::settings(dice, &fault);
-        let sql = choices::vacuum(dice, self.tables);
+        db.notices();
         vacuums.fetch_add(1, SeqCst);
         match db.try_run(&settings).and_then(|_| db.try_run(&sql)) {
             // A job may find nothing due.
             Ok(_) if sql.contains("maintain") => _ = self.totals.jobs.fetch_add(1, SeqCst),
+            Ok(_) if sql.contains("shrink") => {
+                let has_moved = |notice: &Message| {
+                    notice.message.contains("rows moved")
+                        && !notice.message.contains("rows moved: 0,")
+                };
+                self.totals.shrinks.fetch_add(db.notices().iter().any(has_moved).into(), SeqCst);
+            }
             Ok(reports) => self.count(&reports),
             Err(error) => {
                 let expected = [CANCELLED, TERMINATED, LOST].contains(&&*error.code)
                     || error.message.contains("injected error")
+                    // Another shrink's rebuild was ended since this one looked.
+                    || error.code == "55000" && error.message.contains("_ccnew")
                     // A worker was terminated before it could say so.
                     || error.code == "55000" && error.message.contains("parallel worker");
                 self.excuse(&format!("{settings};\n{sql}"), &error, expected)?;
@@ -239,9 +249,9 @@ impl Round<'_> {
     /// False if no vacuum came to its fatal point.
     fn kill_a_participant(&self, dice: &mut Dice, db: &Session) -> bool {
         (0..5).any(|_| {
-            let fault = choices::fault(dice, "crash");
-            let settings = choices::settings(dice, &fault);
             let sql = choices::vacuum(dice, self.tables);
+            let fault = choices::fault(dice, &sql, "crash");
+            let settings = choices::settings(dice, &fault);
             db.try_run(&settings)
                 .and_then(|_| db.try_run(&sql))
                 .is_err_and(|error| self.excuse(&sql, &error, false).is_none())

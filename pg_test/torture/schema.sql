@@ -114,7 +114,8 @@ DECLARE
 BEGIN
     FOR probe IN
         SELECT * FROM (VALUES
-            ('on', 'sum(rows), sum(amount)', 'count(*), coalesce(sum(amount), 0)', 'true'),
+            ('on', 'sum(rows), sum(amount)', 'count(*), coalesce(sum(amount), 0)',
+             CASE rel WHEN 'toasted' THEN 'body = repeat(''toast'', 450)' ELSE 'true' END),
             ('off', 'sum(rows), sum(amount)', 'count(*), coalesce(sum(amount), 0)', 'id > 0'),
             ('off', 'sum(rows)', 'count(*)', 'kind >= 0')
         ) probes (sequential, books, totals, condition)

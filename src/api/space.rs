@@ -1,10 +1,14 @@
 //! `bloat` and `shrink`: where the space is, and giving it back.
 
-use super::arguments::within;
+use super::arguments::{pace, within};
 use super::inspect::SAMPLE_PAGES;
+use super::vacuum::permit_to_commit;
+use crate::engine::options::Options;
 use crate::inspect::bloat::report::Report;
 use crate::inspect::heaps;
 use crate::jobs::messages::skipped;
+use crate::jobs::request::Request;
+use crate::jobs::shrink::table::shrink_table;
 use crate::pg::catalog::{self, Class};
 use crate::pg::check_for_interrupts;
 use crate::pg::process::lock::Wait;
@@ -13,6 +17,7 @@ use crate::pg::sql::call::{Call, sql_function};
 use model::inspect::sample::Sampling;
 
 sql_function!("vacuum_ext_bloat", bloat);
+sql_function!("vacuum_ext_shrink", shrink);
 
 fn bloat(call: &Call) {
     let pages = call.int("sample_pages").map(|n| within("sample_pages", n, SAMPLE_PAGES) as u32);
@@ -36,4 +41,12 @@ fn bloat(call: &Call) {
         }
     }
     report.finish().iter().for_each(|row| rows.push(row));
+}
+
+fn shrink(call: &Call) {
+    let permit = permit_to_commit(call, "vacuum_ext.shrink");
+    let flag = |name| call.bool(name).unwrap_or(true);
+    let options = Options { yield_to_locks: flag("yield_to_locks"), ..pace(call) };
+    let request = Request { options, process_toast: false, and_analyze: false };
+    shrink_table(call.relation(), &request, flag("reindex"), &permit);
 }

@@ -6,5 +6,6 @@ pub mod maintain;
 pub mod messages;
 pub mod one_heap;
 pub mod request;
+pub mod shrink;
 pub mod table;
 mod verbose;

@@ -6,6 +6,7 @@ use crate::inspect::heaps;
 use crate::pg::Oid;
 use crate::pg::catalog::{Class, Target};
 use crate::pg::heap::Heap;
+use crate::pg::heap::moving::refusals;
 use crate::pg::index::Index;
 use crate::pg::index::inspected::Inspected;
 use crate::pg::process::lock::Wait;
@@ -121,10 +122,16 @@ impl Report {
 }
 
 fn heap_remedy(table: &Class, size: &HeapSize) -> Option<String> {
-    let tail_is_all = !Bar::REMEDY.is_passed(size.occupied_end, size.packed);
-    (Bar::REMEDY.is_passed(size.pages, size.packed) && tail_is_all).then(|| {
-        format!("CALL vacuum_ext.run({}, strategy => 'complete', truncate => true)", literal(table))
-    })
+    if !Bar::REMEDY.is_passed(size.pages, size.packed) {
+        return None;
+    }
+    let name = literal(table);
+    if !Bar::REMEDY.is_passed(size.occupied_end, size.packed) {
+        return Some(format!(
+            "CALL vacuum_ext.run({name}, strategy => 'complete', truncate => true)"
+        ));
+    }
+    refusals::check_kind(table).ok().map(|()| format!("CALL vacuum_ext.shrink({name})"))
 }
 
 /// Reads the same whatever `standard_conforming_strings` is.

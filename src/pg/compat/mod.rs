@@ -13,6 +13,7 @@ mod read_stream;
 mod resources;
 mod statement;
 mod statistics;
+mod update;
 mod version;
 
 pub use access::*;
@@ -26,4 +27,5 @@ pub use read_stream::ReadAhead;
 pub use resources::*;
 pub use statement::*;
 pub use statistics::*;
+pub use update::*;
 pub use version::*;

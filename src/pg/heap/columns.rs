@@ -18,8 +18,11 @@ pub struct Columns<'h> {
 }
 
 /// A value that is stored in the TOAST table.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Toasted {
+    pub(super) column: usize,
+    /// The `chunk_id` of its chunks.
+    pub id: u32,
     pub bytes: u32,
     pub is_dropped: bool,
 }
@@ -89,9 +92,14 @@ impl Row<'_, '_> {
                 is_pointer.then(|| start.add(2).cast::<[u8; 16]>().read())?
             };
             // Its fields are the raw size, the stored size, the ID and the TOAST table.
-            let bytes = u32_at(&pointer, 4) & SIZE_MASK;
-            Some(Toasted { bytes, is_dropped: dropped.contains(&column) })
+            let (bytes, id) = (u32_at(&pointer, 4) & SIZE_MASK, u32_at(&pointer, 8));
+            Some(Toasted { column, id, bytes, is_dropped: dropped.contains(&column) })
         })
+    }
+
+    /// For a row of a TOAST table, whose first column this is.
+    pub fn chunk_id(&self) -> u32 {
+        self.0.datums[0].value() as u32
     }
 
     /// The tuple's length after a rewrite.

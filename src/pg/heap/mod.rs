@@ -3,6 +3,7 @@
 pub mod columns;
 pub mod free_space;
 pub mod map_peek;
+pub mod moving;
 pub mod prune;
 pub mod reapable;
 pub mod visibility_map;
@@ -196,6 +197,16 @@ impl VacuumHeap {
             pg_sys::ConditionalLockRelation(self.raw(), EXCLUSIVE).then(|| Exclusive(self))
         }
     }
+
+    /// Queues for that lock, and every reader queues behind us. So set a `lock_timeout` first.
+    pub fn exclusive(&self) -> Exclusive<'_> {
+        // SAFETY: the relation is open.
+        unsafe {
+            assert!(!pg_sys::IsInParallelMode() && pg_sys::LockTimeout > 0);
+            pg_sys::LockRelation(self.raw(), EXCLUSIVE);
+        }
+        Exclusive(self)
+    }
 }
 
 const EXCLUSIVE: pg_sys::LOCKMODE = pg_sys::AccessExclusiveLock as _;
@@ -218,7 +229,7 @@ impl Exclusive<'_> {
 impl Drop for Exclusive<'_> {
     fn drop(&mut self) {
         if !std::thread::panicking() {
-            // SAFETY: taken by `try_exclusive`.
+            // SAFETY: taken when this was made.
             unsafe { pg_sys::UnlockRelation(self.0.raw(), EXCLUSIVE) }
         }
     }

@@ -49,6 +49,15 @@ impl Inspected {
         self.has(|index| index.indisexclusion)
     }
 
+    /// Its entries describe ranges of blocks, and only a rebuild narrows them.
+    pub fn is_brin(&self) -> bool {
+        self.form().relam == pg_sys::BRIN_AM_OID
+    }
+
+    pub fn is_clustered(&self) -> bool {
+        self.has(|index| index.indisclustered)
+    }
+
     /// `None` for a method whose pages we cannot read.
     pub fn build_method(&self) -> Option<Method> {
         let options = self.read(|entry| entry.rd_options);

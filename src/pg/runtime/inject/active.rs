@@ -3,6 +3,7 @@
 //! | Action | What the process does at that point |
 //! |---|---|
 //! | `wait(K)` | Waits until nobody holds advisory lock `K`. |
+//! | `hold(K)` | The same, whatever `lock_timeout` is. |
 //! | `error`, `exit`, `crash` | Raises an error, is terminated, or is killed. |
 //! | `on` | Nothing: the name is a switch that the code asks about. |
 //!
@@ -39,6 +40,13 @@ const NAMES: &[&str] = &[
     "search_done",
     "search_page",
     "server_version",
+    "shrink_batch",
+    "shrink_emptied",
+    "shrink_impatient",
+    "shrink_rebuild",
+    "shrink_row",
+    "shrink_step",
+    "shrink_truncate",
     "tiny_dead_set",
     "truncate",
     "truncate_batch",
@@ -138,9 +146,16 @@ pub fn is_late() -> bool {
 
 pub fn point(name: &str, argument: u32) {
     for action in actions(name, argument) {
-        let key = action.strip_prefix("wait(").and_then(|key| key.strip_suffix(')')?.parse().ok());
-        match (action.as_str(), key) {
-            (_, Some(key)) => wait(key),
+        let call = action.strip_suffix(')').and_then(|call| call.split_once('('));
+        let (verb, key) = call.map_or((&*action, None), |(verb, key)| (verb, key.parse().ok()));
+        match (verb, key) {
+            ("wait", Some(key)) => wait(key),
+            // SAFETY: a variable of this process. After an error the abort sets it afresh.
+            ("hold", Some(key)) => unsafe {
+                let timeout = (&raw mut pg_sys::LockTimeout).replace(0);
+                wait(key);
+                pg_sys::LockTimeout = timeout;
+            },
             ("error", _) => Error::internal(format!("injected error at {name}")).raise(),
             ("exit", _) => signal_self(pg_sys::SIGTERM),
             ("crash", _) => signal_self(pg_sys::SIGKILL),

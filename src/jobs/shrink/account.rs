@@ -1,0 +1,134 @@
+//! What a shrink has done to one heap, and how the caller and `history` hear of it.
+
+use crate::engine::report::{Outcome, Report};
+use crate::jobs::history::journal::Journal;
+use crate::jobs::messages::name_of;
+use crate::pg::catalog::Target;
+use crate::pg::process::watch::Stop;
+use crate::pg::runtime::error::{Code, Error};
+use model::layout::page::PAGE_SIZE;
+
+/// Why the work on a heap has ended early, as a clause.
+#[derive(Clone, Debug)]
+pub enum Halt {
+    Stopped(Stop),
+    Locked(String),
+    /// One of its vacuums ended so.
+    Vacuum(Outcome, String),
+    /// By a snapshot, a locked row, a pin, or the lock for truncation.
+    HeldBack(String),
+    /// What is left is not for us to do, now or later.
+    Unable(String),
+}
+
+impl Halt {
+    fn outcome(&self) -> serde_json::Value {
+        match self {
+            Halt::Stopped(stop) => serde_json::json!(Outcome::from(*stop)),
+            Halt::Locked(_) => serde_json::json!(Outcome::Locked),
+            Halt::Vacuum(outcome, _) => serde_json::json!(outcome),
+            Halt::HeldBack(_) | Halt::Unable(_) => "held_back".into(),
+        }
+    }
+
+    fn clause(&self) -> String {
+        match self {
+            Halt::Stopped(stop) => stop.to_string(),
+            Halt::Locked(why) | Halt::Vacuum(_, why) | Halt::HeldBack(why) | Halt::Unable(why) => {
+                why.clone()
+            }
+        }
+    }
+}
+
+pub struct Account {
+    pub target: Target,
+    /// The sums of its vacuums, and of our own work in between.
+    pub report: Report,
+    /// Rows, or the rows whose values were stored anew.
+    pub moved: u64,
+    /// Of the heap and its indexes, before and after.
+    pub pages: (u64, u64),
+    pub rebuilt: u32,
+    pub halts: Vec<Halt>,
+}
+
+impl Account {
+    pub fn new(target: Target) -> Self {
+        let report = Report { relation: target.oid.to_u32(), ..Report::default() };
+        Self { target, report, moved: 0, pages: (0, 0), rebuilt: 0, halts: Vec::new() }
+    }
+
+    pub fn add_vacuum(&mut self, vacuum: &Report) {
+        let sum = &mut self.report;
+        sum.workers = sum.workers.max(vacuum.workers);
+        sum.pages_scanned = sum.pages_scanned.saturating_add(vacuum.pages_scanned);
+        sum.tuples_removed += vacuum.tuples_removed;
+        sum.lp_dead_freed += vacuum.lp_dead_freed;
+        sum.index_pages_read += vacuum.index_pages_read;
+        sum.tuples_frozen += vacuum.tuples_frozen;
+        sum.index_rounds += vacuum.index_rounds;
+        sum.delay_ms += vacuum.delay_ms;
+        sum.relfrozenxid_advanced |= vacuum.relfrozenxid_advanced;
+        (sum.tuples_recently_dead, sum.lp_dead_left) =
+            (vacuum.tuples_recently_dead, vacuum.lp_dead_left);
+    }
+
+    fn reason(&self) -> String {
+        let halts = self.halts.iter().map(|halt| format!("; {}", halt.clause()));
+        format!("It {}{}.", summary(std::slice::from_ref(self)), String::from_iter(halts))
+    }
+
+    /// `error` is what has ended the whole call.
+    pub fn record(&self, journal: &mut Journal, error: Option<&Error>) {
+        let report = Report { reason: self.reason(), ..self.report.clone() };
+        journal.add_as(self.target, &report, |row| {
+            row["strategy"] = "shrink".into();
+            if let Some(error) = error {
+                (row["outcome"], row["error"]) = ("failed".into(), error.message.as_str().into());
+            } else if let Some(halt) = self.halts.first() {
+                row["outcome"] = halt.outcome();
+            }
+        });
+    }
+}
+
+fn summary(accounts: &[Account]) -> String {
+    let sum = |part: fn(&Account) -> u64| accounts.iter().map(part).sum::<u64>();
+    let (before, after) = (sum(|account| account.pages.0), sum(|account| account.pages.1));
+    format!(
+        "freed {} of {} (rows moved: {}, indexes rebuilt: {})",
+        size(before.saturating_sub(after)),
+        size(before),
+        sum(|account| account.moved),
+        sum(|account| account.rebuilt.into())
+    )
+}
+
+fn size(pages: u64) -> String {
+    let mut amount = pages * PAGE_SIZE as u64 / 1024;
+    for unit in ["kB", "MB"] {
+        if amount < 10 * 1024 {
+            return format!("{amount} {unit}");
+        }
+        amount = (amount + 512) / 1024;
+    }
+    format!("{amount} GB")
+}
+
+/// A procedure returns no rows, so say what it has gained, and what is left.
+pub fn tell(accounts: &[Account]) {
+    let message = format!("vacuum_ext.shrink {}", summary(accounts));
+    let hint = "vacuum_ext.history has a row for each heap.";
+    Error::new(Code::ERRCODE_SUCCESSFUL_COMPLETION, message, hint).notice();
+    let mut undone = accounts.iter().filter(|account| !account.halts.is_empty());
+    let Some(first) = undone.next() else { return };
+    let others = Some(undone.count()).filter(|&n| n > 0).map(|n| format!(", nor {n} more heaps"));
+    let name = name_of(first.target.oid);
+    let message = format!("vacuum_ext.shrink did not finish {name}{}", others.unwrap_or_default());
+    let hint = match first.halts[0] {
+        Halt::Unable(_) => "vacuum_ext.bloat shows what is left.",
+        _ => "Call it again. It keeps what was gained, and goes on from there.",
+    };
+    Error::new(Code::ERRCODE_WARNING, message, hint).detail(first.reason()).warn();
+}

@@ -1,0 +1,114 @@
+//! One transaction's worth of moves. It is short, since a writer of a moved row waits for its end.
+
+use super::account::Halt;
+use super::work::{Open, TRANSACTIONS, Work};
+use crate::pg::catalog::security;
+use crate::pg::heap::moving::mover::Mover;
+use crate::pg::heap::moving::{seal, transaction};
+use crate::pg::process::throttle::Awaiting;
+use crate::pg::runtime::error::Code;
+use crate::pg::runtime::inject;
+use crate::pg::sql::store;
+use crate::pg::storage::buffer::{Pinned, Ring};
+use model::Block;
+use model::inspect::bloat::entries::Tid;
+use std::collections::HashSet;
+use std::time::{Duration, Instant};
+
+const LONGEST: Duration = Duration::from_millis(20);
+/// Each rollback leaves a batch of dead rows, so a step gives up after this many.
+const MOST_ROLLBACKS: u32 = 20;
+const REST_AFTER_ROLLBACK: Duration = Duration::from_millis(50);
+
+pub struct Batch<'a> {
+    ends_at: Instant,
+    is_pause_due: &'a dyn Fn() -> bool,
+    suspects: &'a HashSet<Tid>,
+    trail: &'a mut Trail,
+}
+
+/// What is needed after a rollback too.
+#[derive(Default)]
+struct Trail {
+    blocks: Vec<Block>,
+    row: Option<Tid>,
+    moved: u64,
+}
+
+impl Batch<'_> {
+    /// It moves a row or finishes a page at least, so that the next batch begins further on.
+    pub fn is_over(&self) -> bool {
+        (self.trail.moved > 0 || self.trail.blocks.len() > 1)
+            && (Instant::now() >= self.ends_at || (self.is_pause_due)())
+    }
+
+    /// Call it before each row. False if that row has cost an earlier batch its work.
+    pub fn admits(&mut self, row: Tid) -> bool {
+        if self.trail.blocks.last() != Some(&row.0) {
+            self.trail.blocks.push(row.0);
+        }
+        self.trail.row = Some(row);
+        !self.suspects.contains(&row)
+    }
+
+    pub fn count_move(&mut self) {
+        self.trail.moved += 1;
+    }
+}
+
+/// The batches of one step.
+#[derive(Default)]
+pub struct Batches {
+    suspects: HashSet<Tid>,
+    rollbacks: u32,
+}
+
+impl Batches {
+    /// A new pass tries every row again.
+    pub fn forgive(&mut self) {
+        self.suspects.clear();
+    }
+
+    /// Runs `body` and commits. `None` if it has met another transaction, and was rolled back.
+    pub fn run<R: Send>(
+        &mut self,
+        work: &mut Work,
+        body: impl FnOnce(&mut Batch, &mut Mover, Open) -> R,
+    ) -> Result<Option<R>, Halt> {
+        let (mut trail, is_pause_due) = (Trail::default(), work.is_pause_due());
+        let result = work.moving_turn(|open| {
+            // The rows stay locked until the commit ends, and a lost move loses nothing.
+            store::commit_lazily();
+            let run = || {
+                let (ends_at, suspects) = (Instant::now() + LONGEST, &self.suspects);
+                let mut batch =
+                    Batch { ends_at, is_pause_due: &is_pause_due, suspects, trail: &mut trail };
+                body(&mut batch, &mut Mover::begin(open.table), open)
+            };
+            let as_owner = || security::as_owner_of(&open.table.class, TRANSACTIONS, run);
+            let result = transaction::without_waiting(as_owner);
+            inject::point("shrink_batch", 0);
+            result.inspect_err(|_| {
+                for &block in &trail.blocks {
+                    seal::unseal(&mut Pinned::read(open.table, block, &Ring::new(0)));
+                }
+            })
+        })?;
+        let error = match result {
+            Ok(result) => {
+                work.account.moved += trail.moved;
+                return Ok(Some(result));
+            }
+            Err(error) if error.is_about_a_lock() => error,
+            Err(error) if error.code == Code::ERRCODE_T_R_SERIALIZATION_FAILURE => error,
+            Err(error) => error.raise(),
+        };
+        self.suspects.extend(trail.row);
+        self.rollbacks += 1;
+        if self.rollbacks == MOST_ROLLBACKS {
+            let why = format!("other transactions kept getting in the way ({})", error.message);
+            return Err(Halt::HeldBack(why));
+        }
+        work.sleep(REST_AFTER_ROLLBACK, Awaiting::Neighbour).map(|()| None)
+    }
+}

@@ -1,0 +1,7 @@
+//! Moves live rows within their heap. `src/jobs/shrink/README.md` argues why that is safe.
+
+pub mod mover;
+pub mod refusals;
+pub mod room;
+pub mod seal;
+pub mod transaction;
