@@ -1,6 +1,6 @@
 //! Leaving a page for Reap to prune, so that it is written once.
 
-use crate::support::{BLOATED, Cluster, Comparison, HOT_CHAINS, Session};
+use crate::support::{BLOATED, Cluster, Comparison, Session};
 
 const ALWAYS: &str = "SET vacuum_ext.inject = 'postpone_all=on'";
 const COMPLETE: &str = "'t', strategy => 'complete'";
@@ -54,11 +54,15 @@ fn a_checkpoint_between_scan_and_reap_costs_no_second_image() {
 
 #[test]
 fn a_dead_root_with_a_live_successor_keeps_its_entry() {
-    // The first page's record has a horizon that covers every chain.
-    let plain_first = HOT_CHAINS.replace("WHERE id %", "WHERE id > 100 AND id %");
-    let (_cluster, db) = start(&format!("{plain_first}; DELETE FROM t WHERE id = 1"));
+    // The first page's record has a horizon that covers every chain. No query comes to prune them.
+    let (_cluster, db) = start(
+        "CREATE TABLE t (id int PRIMARY KEY, n int) WITH (fillfactor = 40);
+         INSERT INTO t SELECT i, 0 FROM generate_series(1, 6000) i;
+         UPDATE t SET n = 1 WHERE id > 200 AND id % 2 = 0; DELETE FROM t WHERE ctid = '(0,1)'",
+    );
     let outcome = db.spawn_vacuum(&format!("{COMPLETE}, workers => 0")).finish();
-    assert_eq!(db.damage("t"), [""; 0], "rows have lost their entries");
+    db.run("SET enable_seqscan = off");
+    assert_eq!(db.int("SELECT sum(1) FROM t WHERE id > 0"), 5999, "rows have lost their entries");
     outcome.unwrap();
     db.assert_sound("t");
 }
