@@ -1,6 +1,6 @@
 //! Every SQL object at once, found in the catalog, so that a new one cannot be forgotten.
 
-use crate::support::{BLOATED, Cluster, Session};
+use crate::support::{BLOATED, Cluster, Message, Session};
 
 /// Namesakes of the server's functions, operators, tables and types, and of ours, all of which
 /// fail when they are used. A function also leaves a mark, in case its error is caught.
@@ -87,8 +87,10 @@ fn nothing_on_the_callers_search_path_is_picked_up() {
     for _ in 0..2 {
         for (sql, _) in every_use(&admin) {
             db.rows(&sql);
-            let warnings: Vec<_> =
-                db.notices().into_iter().filter(|n| n.severity == "WARNING").collect();
+            // A shrink must say that the old snapshot has held it back.
+            let is_owed = |n: &Message| sql.contains("shrink") && n.detail.contains("old snapshot");
+            let mut warnings = db.notices();
+            warnings.retain(|n| n.severity == "WARNING" && !(blocker.is_some() && is_owed(n)));
             assert!(warnings.is_empty(), "{sql}: {warnings:?}");
         }
         blocker.get_or_insert_with(|| admin.old_snapshot());

@@ -136,7 +136,7 @@ build_against() {
 # Copies the source to $scratch/source, for a test that changes it. Call build_against first.
 copy_source() {
     mkdir "$scratch/source"
-    cp -r "$repo"/{Cargo.*,*.control,*.md,bench,build.rs,docs,lint,model,pg_test,scripts,sql,src} \
+    cp -r "$repo"/{Cargo.*,*.control,*.md,bench,build.rs,docs,lint,model,monitoring,pg_test,scripts,sql,src} \
         "$scratch/source"
     at_exit forget_builds
 }

@@ -561,3 +561,20 @@ LANGUAGE c VOLATILE PARALLEL RESTRICTED
 AS 'MODULE_PATHNAME', 'vacuum_ext_bloat';
 COMMENT ON FUNCTION vacuum_ext.bloat IS
     'Estimates the waste in a table and its indexes, or in the whole database, with a remedy.';
+
+CREATE PROCEDURE vacuum_ext.shrink(
+    rel regclass,
+    reindex boolean DEFAULT true,
+    workers integer DEFAULT NULL,
+    "verbose" boolean DEFAULT false,
+    time_budget interval DEFAULT NULL,
+    yield_to_locks boolean DEFAULT true,
+    cost_delay_ms double precision DEFAULT NULL,
+    cost_limit integer DEFAULT NULL,
+    cost_mode text DEFAULT 'shared',
+    max_wal_rate text DEFAULT NULL,
+    max_standby_lag text DEFAULT NULL
+) LANGUAGE c
+AS 'MODULE_PATHNAME', 'vacuum_ext_shrink';
+COMMENT ON PROCEDURE vacuum_ext.shrink IS
+    'Gives a table''s free space back, online and in place, by moving rows away from its end.';

@@ -116,14 +116,16 @@ fn a_failed_write_of_wal_is_recovered_from() {
     let mut cluster = Cluster::with(&["wal_buffers = 32kB", "wal_writer_delay = 10s"]);
     cluster.expect_alarms();
     let [db, bystander] = [(); 2].map(|()| cluster.connect());
-    db.run(&format!("{BLOATED}; VACUUM t; DELETE FROM t WHERE id % 3 = 1; CHECKPOINT"));
+    db.run(&format!("{BLOATED}; VACUUM t; DELETE FROM t WHERE id % 3 = 1"));
+    // At a segment's end it would be the making of the next that fails.
+    db.run("SELECT pg_switch_wal(); CHECKPOINT");
     bystander.flush_wal();
     bystander
         .run(&format!("COPY (SELECT LIMIT 0) TO PROGRAM 'prlimit --pid {} --fsize=16384'", db.pid));
     db.spawn_vacuum("'t', workers => 0").error();
     wait_for("the crash", || bystander.try_run("SELECT").err());
     cluster.wait_until_up();
-    assert!(cluster.log().contains("PANIC:  could not write to log file"));
+    assert!(cluster.log().contains("PANIC:  could not write to log file"), "{}", cluster.log());
 
     let db = cluster.connect();
     db.assert_intact("t");

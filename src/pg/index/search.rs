@@ -8,7 +8,8 @@ use crate::pg::heap::reapable::Receipt;
 use crate::pg::storage::buffer::{Cleanup, Locked, Pinned, Ring, pinned_blocks};
 use model::Block;
 use model::layout::btree_page::Kind;
-use model::layout::dead_set::{DeadSet, Tally};
+use model::layout::dead_set::DeadSet;
+use model::layout::dead_set::tally::Tally;
 use model::search::Leaf;
 use pgrx::pg_sys;
 

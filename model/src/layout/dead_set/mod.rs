@@ -11,9 +11,7 @@
 //! lookups, so most accesses are relaxed. A node is the exception: one writer zeroes it and others
 //! read it during the same scan, so its link is released and acquired.
 
-mod tally;
-
-pub use tally::Tally;
+pub mod tally;
 
 use super::offsets::{MAX_HEAP_ITEMS, Offset, Offsets};
 use super::visibility_map::{GROUP_BLOCKS, bits};
