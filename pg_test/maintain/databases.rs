@@ -205,6 +205,22 @@ fn a_worker_that_fails_or_dies_fails_the_job_and_the_rest_is_done() {
 }
 
 #[test]
+fn a_worker_that_dies_costs_only_the_table_that_it_was_at() {
+    let tables = ["a", "b", "c", "d", "e", "f", "g", "h"];
+    let (_cluster, db) = bloated(&[], &[]);
+    for table in tables {
+        db.run(&format!("CREATE TABLE {table} AS SELECT 1; DELETE FROM {table}"));
+    }
+    let (other, pause) = (db.another(), db.pause_at("planned"));
+    let job = db.spawn("CALL vacuum_ext.maintain(tables => '{?}', jobs => 2)");
+    other.run(&format!("SELECT pg_terminate_backend({}, 60000)", pause.reached_by(2)[0]));
+    pause.release();
+    assert_eq!(job.error().code, "57P01");
+    assert_eq!(tables.map(|table| db.stored(table)).iter().sum::<i64>(), 1);
+    assert_eq!([last_job(&db).int("tables_done"), last_job(&db).int("tables_left")], [7, 1]);
+}
+
+#[test]
 fn names_cross_between_encodings() {
     let cluster = Cluster::start();
     let db = cluster.connect();

@@ -142,6 +142,23 @@ fn a_table_that_is_blocked_past_its_forced_age_shows() {
 }
 
 #[test]
+fn a_transaction_that_is_younger_than_the_job_leaves_it_done() {
+    let (_cluster, db) = bloated(&[], &["a"]);
+    let (early, late, pause) = (db.another(), db.another(), db.pause_at("planned"));
+    early.run("CREATE TABLE log (id int); BEGIN; INSERT INTO log VALUES (1)");
+    let call = "CALL vacuum_ext.maintain(tables => '{log, a}', and_analyze => false)";
+    let job = db.spawn(call);
+    pause.reached();
+    late.run("BEGIN; INSERT INTO log VALUES (2)");
+    early.run("COMMIT");
+    pause.release();
+    job.rows();
+    assert_eq!(last_job(&db).text("outcome"), "done");
+    db.run(call);
+    assert_shown(&db, "incomplete", &format!("backend {}", late.pid));
+}
+
+#[test]
 fn an_old_database_that_the_job_leaves_out_shows() {
     let cluster = Cluster::with(&["autovacuum_freeze_max_age = 100000", "vacuum_failsafe_age = 0"]);
     let (db, watcher) = (cluster.connect(), monitor(&cluster));

@@ -118,11 +118,13 @@ pub struct Advisor<'a> {
     sampling: Sampling,
     past: Recall<'a>,
     blockers: OnceCell<Vec<Blocker>>,
+    /// Without this, no table needs `ANALYZE`.
+    pub counts_changes: bool,
 }
 
 impl<'a> Advisor<'a> {
     pub fn new(options: &'a Options, sampling: Sampling, past: Recall<'a>) -> Self {
-        Self { options, sampling, past, blockers: OnceCell::new() }
+        Self { options, sampling, past, blockers: OnceCell::new(), counts_changes: true }
     }
 
     /// Every heap of the database that the caller may inspect, most urgent first.
@@ -235,7 +237,10 @@ impl<'a> Advisor<'a> {
         if troubles.is_empty() {
             troubles.push("nothing is wrong with it".into());
         }
-        let changes = changes::of_heap(heap, scan_counts.removed + sample.stubs_now, self.sampling);
+        let changes = match self.counts_changes {
+            true => changes::of_heap(heap, scan_counts.removed + sample.stubs_now, self.sampling),
+            false => Changes::default(),
+        };
         Advice {
             strategy: is_due.then_some(decision.strategy),
             reason: [troubles, remedy].map(|clauses| sentence(&clauses.join("; "))).join(" "),

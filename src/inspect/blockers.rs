@@ -52,6 +52,10 @@ impl Blocker {
         format!("{} {}", self.kind, self.identifier)
     }
 
+    pub fn holds_before(&self, xid: Xid) -> bool {
+        Xid(self.shared).precedes(xid)
+    }
+
     pub fn remedy(&self) -> &str {
         &self.remedy
     }

@@ -37,7 +37,12 @@ pub fn of_heap(heap: &Heap, dead_rows: u64, sampling: Sampling) -> Changes {
     if rows < 0.0 && heap.pages() > 0 {
         return Changes { staleness: Staleness::Stale, are_counted };
     }
-    let seen = match (staleness::analyzed_by(heap.oid(), false), are_counted) {
+    let is_unchanged = match are_counted {
+        true => visibility_map::count(heap, 0..heap.pages()).visible == heap.pages(),
+        false => heap.pages() == 0,
+    };
+    let since = (!is_unchanged).then(|| staleness::analyzed_by(heap.oid(), false)).flatten();
+    let seen = match (since, are_counted) {
         (None, true) => Seen::default(),
         (since, true) => look(heap, since, Pages::Modified, sampling),
         (since, false) => look(heap, since, Pages::All, sampling),

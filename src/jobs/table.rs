@@ -7,7 +7,7 @@ use super::request::Request;
 use super::{analysis, one_heap};
 use crate::engine::report::{Outcome, Report};
 use crate::pg::Oid;
-use crate::pg::catalog::{Class, Kind, Target, citus, security};
+use crate::pg::catalog::{self, Class, Kind, Target, citus, security};
 use crate::pg::process::lock::Wait;
 use crate::pg::process::server::Server;
 use crate::pg::runtime::error::{Code, Error};
@@ -16,7 +16,10 @@ use crate::pg::runtime::transaction::{Permit, Transactions, attempt};
 use crate::pg::sql::store;
 use crate::pg::stats::progress::Numbered;
 use crate::pg::stats::relstats;
+use std::collections::HashMap;
 use std::time::Instant;
+
+const MANY_PARTITIONS: usize = 100;
 
 pub fn vacuum_table(
     root: Oid,
@@ -52,8 +55,13 @@ fn vacuum_members(
     let heaps = tables().flat_map(|table| [Some(table.oid), table.toast]).flatten();
     let mut states = transactions.each(|| States::of(heaps));
     let (mut done, mut to_truncate) = (Vec::<Report>::new(), Vec::new());
+    // One scan of the catalog is cheaper than a search for each of many partitions.
+    let parents =
+        (members.len() > MANY_PARTITIONS).then(|| transactions.each(catalog::inheritance));
+    let parents = HashMap::<Oid, Oid>::from_iter(parents.into_iter().flatten());
     for table in tables() {
-        let parent = in_scratch_memory(|| table.partition_of());
+        let known = parents.get(&table.oid).copied();
+        let parent = known.or_else(|| in_scratch_memory(|| table.partition_of()));
         let mut next = Some(Target::table(table.oid, parent));
         while let Some(target) = next.take() {
             let mut state = states.take(target.oid);

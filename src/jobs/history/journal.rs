@@ -83,7 +83,11 @@ impl Journal {
     /// `amend` may set columns that a report has no words for.
     pub fn add_as(&mut self, target: Target, report: &Report, amend: impl FnOnce(&mut Value)) {
         let name = |oid: u32| Class::find(oid.into()).map(|class| class.name);
-        let mut row = serde_json::to_value(report).expect("a report is plain data");
+        // As a tree, the details would cost more than the vacuum of a small table.
+        let mut report = report.clone();
+        let details = report.details.take().map(|details| serde_json::to_string(&details));
+        let mut row = serde_json::to_value(&report).expect("a report is plain data");
+        row["details"] = details.transpose().expect("details are plain data").into();
         in_scratch_memory(|| {
             row["relation"] = json!(name(report.relation));
             row["parent"] = json!(target.parent.map(Oid::to_u32).and_then(name));

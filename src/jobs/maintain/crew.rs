@@ -67,7 +67,8 @@ struct Parked {
 struct Hand {
     worker: Worker,
     site: usize,
-    item: Option<Item>,
+    /// The one that it is at, and perhaps a light one that it has been sent ahead.
+    items: VecDeque<Item>,
     idle_since: Instant,
 }
 
@@ -128,7 +129,7 @@ impl Crew {
     }
 
     fn busy(&self) -> usize {
-        self.hands.iter().filter(|hand| hand.item.is_some()).count()
+        self.hands.iter().filter(|hand| !hand.items.is_empty()).count()
     }
 
     fn is_idle(&self) -> bool {
@@ -158,7 +159,7 @@ impl Crew {
                     self.sites[item.site].parked = None;
                     commons::get().set_jobs(self.busy() as u32 + 1);
                     self.hands[at].worker.send(&item.task);
-                    self.hands[at].item = Some(item);
+                    self.hands[at].items.push_back(item);
                 }
                 Err(Obstacle::NoSlot) if self.busy() > 0 => {
                     self.queue.push_front(item);
@@ -169,13 +170,29 @@ impl Crew {
                 Err(obstacle) => self.park(item, obstacle),
             }
         }
+        self.send_ahead();
         None
+    }
+
+    /// Keeps a worker from waiting for us after each small table. The last few go to whoever is free.
+    fn send_ahead(&mut self) {
+        while self.queue.len() > 2 * self.jobs
+            && let Some(next) = self.queue.front()
+            && next.task.is_light()
+            && !(self.clashes(next) || self.is_for_leader(next))
+            && let Some(hand) = self.hands.iter_mut().find(|hand| {
+                hand.site == next.site && hand.items.len() == 1 && hand.items[0].task.is_light()
+            })
+        {
+            hand.worker.send(&next.task);
+            hand.items.extend(self.queue.pop_front());
+        }
     }
 
     /// Every database vacuums the shared catalogs, and two of us would take turns to yield.
     fn clashes(&self, item: &Item) -> bool {
         let Some(table) = item.task.table() else { return false };
-        self.hands.iter().filter_map(|hand| hand.item.as_ref()).any(|other| {
+        self.hands.iter().flat_map(|hand| &hand.items).any(|other| {
             other.task.table() == Some(table)
                 && (other.site == item.site || catalog::is_built_in(table))
         })
@@ -202,7 +219,7 @@ impl Crew {
 
     /// An idle worker in that database, or a new one.
     fn hand_for(&mut self, site: usize) -> Result<usize, Obstacle> {
-        if let Some(at) = self.hands.iter().position(|h| h.site == site && h.item.is_none()) {
+        if let Some(at) = self.hands.iter().position(|h| h.site == site && h.items.is_empty()) {
             return Ok(at);
         }
         self.look_at(site)?;
@@ -214,11 +231,11 @@ impl Crew {
             if let Some(worker) = started.flatten() {
                 break worker;
             }
-            let idle = self.hands.iter().position(|hand| hand.item.is_none());
+            let idle = self.hands.iter().position(|hand| hand.items.is_empty());
             self.retire(idle.ok_or(Obstacle::NoSlot)?);
         };
         worker.send(&greeting);
-        self.hands.push(Hand { worker, site, item: None, idle_since: Instant::now() });
+        self.hands.push(Hand { worker, site, items: VecDeque::new(), idle_since: Instant::now() });
         Ok(self.hands.len() - 1)
     }
 
@@ -310,11 +327,16 @@ impl Crew {
                 Some(Ok(reply)) => {
                     let hand = &mut self.hands[at];
                     hand.idle_since = Instant::now();
-                    return Some((hand.item.take().expect("a reply is to a task"), Ok(reply)));
+                    return Some((
+                        hand.items.pop_front().expect("a reply is to a task"),
+                        Ok(reply),
+                    ));
                 }
                 Some(Err(error)) => {
+                    let hand = &mut self.hands[at];
                     let (item, has_connected) =
-                        (self.hands[at].item.take(), self.hands[at].worker.has_connected());
+                        (hand.items.pop_front(), hand.worker.has_connected());
+                    hand.items.drain(..).for_each(|unbegun| self.queue.push_front(unbegun));
                     self.retire(at);
                     return self.explain_exit(item?, has_connected, error);
                 }
@@ -377,7 +399,7 @@ impl Crew {
     }
 
     pub fn retire_idle(&mut self, idle_for: Duration) {
-        let is_due = |hand: &Hand| hand.item.is_none() && hand.idle_since.elapsed() >= idle_for;
+        let is_due = |hand: &Hand| hand.items.is_empty() && hand.idle_since.elapsed() >= idle_for;
         self.hands.iter_mut().filter(|hand| is_due(hand)).for_each(|hand| hand.worker.dismiss());
         while let Some(at) = self.hands.iter().position(is_due) {
             self.retire(at);

@@ -14,14 +14,18 @@ use crate::pg::process::throttle::{Awaiting, nap};
 use crate::pg::runtime::error::Error;
 use crate::pg::runtime::settings;
 use crate::pg::runtime::transaction::attempt;
-use crate::pg::stats::relstats;
+use crate::pg::stats::{relstats, staleness};
 use model::inspect::sample::Sampling;
+use model::layout::xid::Xid;
 use model::policy::staleness::Staleness;
 use std::time::{Duration, Instant};
 
 /// Once finding the work has taken this part of the budget, the other heaps get a glance.
 const SURVEY_FRACTION: u32 = 4;
 const GLANCE_PAGES: u32 = 10;
+const FIRST_LOOK_PAGES: u32 = 16;
+/// From this many modified pages for each of a sample's, the sample is a negligible cost.
+const LEAST_PAGES_PER_SAMPLE: u32 = 50;
 const FEEDBACK_POLL: Duration = Duration::from_millis(250);
 
 pub struct Job {
@@ -32,7 +36,7 @@ pub struct Job {
 
 impl Job {
     pub fn new(orders: Orders, journal: Journal) -> Self {
-        Self { orders, record: Record::new(journal), feedback_by: None }
+        Self { orders, record: Record::new(journal, Xid(orders.first_xid)), feedback_by: None }
     }
 
     pub fn is_late(&self) -> bool {
@@ -42,13 +46,26 @@ impl Job {
     /// A transaction for each heap, so that no snapshot is held for long.
     pub fn advise(&self, target: Target, states: &States, pages: u32) -> Option<Advice> {
         let past = |heap: &Heap| states.past(heap);
-        let sampling = Sampling { pages: Some(pages), seed: None };
-        let advisor = Advisor::new(&self.orders.request.options, sampling, &past);
-        OWN.each(|| advisor.advise(target))
+        let look = |pages| {
+            let sampling = Sampling { pages: Some(pages), seed: None };
+            let mut advisor = Advisor::new(&self.orders.request.options, sampling, &past);
+            advisor.counts_changes = self.orders.analyzes != Some(false);
+            advisor.advise(target)
+        };
+        // The whole sample is much of a medium table's vacuum, and only a "no" needs it.
+        OWN.each(|| {
+            let first = look(pages.min(FIRST_LOOK_PAGES))?;
+            let modified = first.work.as_ref().map_or(0, |work| work.pages_to_scan);
+            let is_enough = modified.min(pages) <= FIRST_LOOK_PAGES
+                || (first.strategy.is_some() && modified < pages * LEAST_PAGES_PER_SAMPLE);
+            if is_enough { Some(first) } else { look(pages) }
+        })
     }
 
     pub(super) fn survey(&mut self, heaps: &[Target]) {
-        let states = OWN.each(|| States::of(heaps.iter().map(|heap| heap.oid)));
+        let oids = || heaps.iter().map(|heap| heap.oid);
+        let (states, visits) =
+            OWN.each(|| (States::of(oids()), Vec::from_iter(oids().map(staleness::visits))));
         let Orders { request, started, .. } = self.orders;
         let hurry_at =
             request.options.deadline.map(|end| started + (end - started) / SURVEY_FRACTION);
@@ -68,7 +85,8 @@ impl Job {
                 || advice.changes.staleness != Staleness::Fresh
             {
                 let (target, name) = (Target { resumes: true, ..target }, name_of(target.oid));
-                let due = Due { target, name, advice, turn: Turn::First, parts: 1, setbacks: 0 };
+                let (turn, visits) = (Turn::First, visits[judged]);
+                let due = Due { target, name, advice, turn, parts: 1, setbacks: 0, visits };
                 self.record.reply.due.push(due);
             }
         }

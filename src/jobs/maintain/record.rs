@@ -2,7 +2,7 @@
 
 use super::task::{Fate, Left, Overdue, Reply};
 use crate::engine::report::{Outcome, Report};
-use crate::inspect::advice::{Advice, Holder};
+use crate::inspect::advice::Advice;
 use crate::jobs::history::journal::Journal;
 use crate::jobs::messages::name_of;
 use crate::pg::catalog::{Class, Target};
@@ -10,7 +10,11 @@ use crate::pg::process::background::worker;
 use crate::pg::runtime::error::{Code, Error};
 use crate::pg::runtime::memory::in_scratch_memory;
 use crate::pg::stats::aging;
+use model::layout::xid::Xid;
 use model::policy::aging::Age;
+
+/// Of a catalog's pages that are held back.
+const SLIGHT_PAGES: u32 = 128;
 
 /// A job has outcomes that a single run has not.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -26,11 +30,12 @@ pub struct Record {
     pub journal: Journal,
     /// To the task at hand.
     pub reply: Reply,
+    first_xid: Xid,
 }
 
 impl Record {
-    pub fn new(journal: Journal) -> Self {
-        Self { journal, reply: Reply::default() }
+    pub fn new(journal: Journal, first_xid: Xid) -> Self {
+        Self { journal, reply: Reply::default(), first_xid }
     }
 
     /// `advice` is what the table's turn began with, unless that was only about `ANALYZE`.
@@ -51,9 +56,8 @@ impl Record {
             && report.outcome == Outcome::Done
             && !report.is_untruncated;
         let overdue = advice.and_then(|advice| overdue(target, advice, is_done));
-        // Rows that were written a moment ago are no news.
-        let is_passing = ending == Ending::Blocked
-            && advice.is_some_and(|a| matches!(a.horizon_holder, Some(Holder { blocker: None })));
+        let is_passing =
+            ending == Ending::Blocked && advice.is_some_and(|advice| self.is_no_news(advice));
         self.reply.fate = match overdue {
             None if is_done => Some(Fate::Done),
             None if is_passing => return,
@@ -64,6 +68,15 @@ impl Record {
                 Some(Fate::Left(Left { name, reason, had_turn, overdue }))
             }
         };
+    }
+
+    /// A busy server always has a transaction that cannot see the newest rows, which may be one of
+    /// the job's own. And a logical slot always holds the last few changes to the catalogs.
+    fn is_no_news(&self, advice: &Advice) -> bool {
+        let blocker = advice.horizon_holder.as_ref().and_then(|holder| holder.blocker.as_ref());
+        let is_slight = advice.work.as_ref().is_some_and(|w| w.pages_to_scan < SLIGHT_PAGES);
+        blocker.is_none_or(|blocker| !blocker.holds_before(self.first_xid))
+            || (advice.is_catalog && is_slight)
     }
 
     /// A cancel or a timeout is raised again, and ends this process's part of the job.

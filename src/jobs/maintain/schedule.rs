@@ -16,6 +16,7 @@ use crate::pg::process::background::leader;
 use crate::pg::runtime::error::Error;
 use crate::pg::runtime::transaction::Permit;
 use crate::pg::stats::progress::Numbered;
+use crate::pg::stats::staleness;
 use model::policy::queue::{self, Claim};
 use std::time::{Duration, Instant};
 
@@ -38,7 +39,8 @@ pub struct Assignment {
 /// A cancel, or an error that is about no one table, is raised once the job is recorded.
 pub fn run(permit: &Permit, assignment: Assignment) -> Verdict {
     let Assignment { request, analyzes, selection, databases, jobs } = assignment;
-    let orders = Orders { request, analyzes, started: Instant::now() };
+    let first_xid = staleness::next_xid().0;
+    let orders = Orders { request, analyzes, started: Instant::now(), first_xid };
     OWN.enter(permit, || {
         let mut journal = Journal::new(OWN);
         let log = JobLog::begin(&mut journal);

@@ -18,8 +18,10 @@ pub struct Orders {
     /// The argument `and_analyze`. `None` means where it is due.
     pub analyzes: Option<bool>,
     pub started: Instant,
+    /// The next transaction ID at that time.
+    pub first_xid: u32,
 }
-pointer_free!(Orders { request, analyzes, started });
+pointer_free!(Orders { request, analyzes, started, first_xid });
 
 impl Orders {
     pub fn is_late(&self) -> bool {
@@ -58,6 +60,10 @@ impl Task {
             Task::Select(_) | Task::Survey(_) | Task::Close => None,
         }
     }
+
+    pub fn is_light(&self) -> bool {
+        matches!(self, Task::Turn(due) if due.is_light())
+    }
 }
 
 /// A heap that may need something.
@@ -71,6 +77,17 @@ pub struct Due {
     pub parts: u32,
     /// How many of its turns a lock has ended.
     pub setbacks: u32,
+    /// How often it had been vacuumed or analyzed before it was judged.
+    pub visits: u64,
+}
+
+impl Due {
+    /// Its first turn takes about as long as a look at it, or as a message to the leader and back.
+    pub fn is_light(&self) -> bool {
+        const MOST_BYTES: u64 = 256 * 1024;
+        let is_small = self.advice.work.as_ref().is_some_and(|work| work.bytes <= MOST_BYTES);
+        is_small && self.turn == Turn::First
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize, Serialize)]

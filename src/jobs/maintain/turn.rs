@@ -21,6 +21,7 @@ use crate::pg::runtime::error::{Code, Error};
 use crate::pg::runtime::memory::in_scratch_memory;
 use crate::pg::runtime::transaction::attempt;
 use crate::pg::sql::store;
+use crate::pg::stats::staleness;
 use model::inspect::sample::Sampling;
 use model::policy::staleness::Staleness;
 use std::time::Instant;
@@ -63,9 +64,12 @@ impl Job {
             Turn::AfterLock if OWN.each(|| is_locked(target)) => return Some(due.clone()),
             Turn::First | Turn::AfterLock | Turn::AfterStop => {}
         }
-        let mut states = OWN.each(|| States::of([target.oid]));
+        let (mut states, visits) =
+            OWN.each(|| (States::of([target.oid]), staleness::visits(target.oid)));
         // Hours may have passed, and somebody else may have done the work.
-        let advice = match self.is_late() {
+        let is_plain = due.advice.strategy.is_some() && due.advice.horizon_holder.is_none();
+        let is_still_due = due.is_light() && is_plain && visits == due.visits;
+        let advice = match is_still_due || self.is_late() {
             true => due.advice.clone(),
             false => self.advise(target, &states, SAMPLE_PAGES)?,
         };

@@ -62,6 +62,14 @@ pub fn changes_and_analyses(entry: &pg_sys::PgStat_StatTabEntry) -> (u64, u64) {
     (changes.max(0) as u64, (entry.analyze_count + automatic) as u64)
 }
 
+pub fn vacuums(entry: &pg_sys::PgStat_StatTabEntry) -> u64 {
+    #[cfg(feature = "pg15")]
+    let automatic = entry.autovac_vacuum_count;
+    #[cfg(not(feature = "pg15"))]
+    let automatic = entry.autovacuum_count;
+    (entry.vacuum_count + automatic) as u64
+}
+
 /// The slots of `pg_stat_progress_vacuum` whose meaning depends on the version.
 pub fn progress_slots(amounts: &Amounts) -> impl IntoIterator<Item = (u32, u64)> {
     #[cfg(any(feature = "pg15", feature = "pg16"))]

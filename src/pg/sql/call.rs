@@ -243,7 +243,7 @@ pub(in crate::pg) fn to_datum(value: &Value, target: Oid) -> Datum {
     let literal = match (value, value.as_i64()) {
         (_, Some(number)) if target == pg_sys::INT8OID => return Datum::from(number),
         _ if target == pg_sys::JSONBOID => value.to_string(),
-        (Value::String(text), _) => text.clone(),
+        (Value::String(text), _) => return parse(text, target),
         (Value::Array(items), _) => {
             let quote = |item: &Value| match item {
                 Value::String(text) => {
@@ -255,7 +255,11 @@ pub(in crate::pg) fn to_datum(value: &Value, target: Oid) -> Datum {
         }
         _ => value.to_string(),
     };
-    let literal = text::to_server(&literal);
+    parse(&literal, target)
+}
+
+pub(in crate::pg) fn parse(literal: &str, target: Oid) -> Datum {
+    let literal = text::to_server(literal);
     let (mut input, mut parameter) = (pg_sys::InvalidOid, pg_sys::InvalidOid);
     // SAFETY: an input function checks its C string, and returns a datum of its own type.
     unsafe {

@@ -4,7 +4,7 @@
 //! trigger or isolation level has a say: under `SERIALIZABLE`, two runs that used SQL would make
 //! each other's commit fail. Nothing here waits for another transaction.
 
-use super::call::to_datum;
+use super::call::{parse, to_datum};
 use crate::pg::Oid;
 use crate::pg::catalog::extension::NAME;
 use crate::pg::catalog::{self, security};
@@ -285,6 +285,7 @@ impl Log {
     }
 
     /// Adds `row`, whose fields are matched to columns by name, and keeps the newest `keep`.
+    /// A string for a `jsonb` column is JSON text.
     pub fn append(&self, relation: Oid, run_id: i64, row: &Value, keep: i64) {
         in_scratch_memory(|| {
             let number = self.newest(relation, |entry| entry.number()).unwrap_or(0) + 1;
@@ -295,6 +296,7 @@ impl Log {
             let rest = self.columns[key.len()..].iter().map(|(name, kind)| match &row[name] {
                 Value::Null => (Datum::from(0), true),
                 time if *kind == pg_sys::TIMESTAMPTZOID => (to_datum(time, pg_sys::INT8OID), false),
+                Value::String(json) if *kind == pg_sys::JSONBOID => (parse(json, *kind), false),
                 value => (to_datum(value, *kind), false),
             });
             let (mut datums, mut nulls): (Vec<_>, Vec<_>) = key.into_iter().chain(rest).unzip();
