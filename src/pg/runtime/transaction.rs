@@ -36,11 +36,11 @@ impl Permit {
             Error::new(code, format!("{function} cannot run {place}"), hint).raise()
         };
         // SAFETY: these read this process's state.
-        let (standby, nested, in_block) = unsafe {
+        let (nested, in_block) = unsafe {
             let nested = pg_sys::IsInParallelMode() || pg_sys::InSecurityRestrictedOperation();
-            (pg_sys::RecoveryInProgress(), nested, pg_sys::IsTransactionBlock())
+            (nested, pg_sys::IsTransactionBlock())
         };
-        if standby {
+        if is_standby() {
             let hint = "Run it on the primary. The standby replays what it does there.";
             refuse(Code::ERRCODE_READ_ONLY_SQL_TRANSACTION, "on a standby", hint);
         }

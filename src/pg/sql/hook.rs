@@ -7,7 +7,7 @@ use super::nested;
 use super::statement::{Part, Statement};
 use crate::pg::runtime::error::{Code, Error, entry};
 use crate::pg::runtime::settings::{BYPASS_HOOKS, INTERCEPT_VACUUM};
-use crate::pg::runtime::{ffi, text};
+use crate::pg::runtime::{ffi, text, transaction};
 use once_cell::sync::OnceCell;
 use pgrx::pg_sys::{self, PlannedStmt, ProcessUtilityContext};
 use std::cell::Cell;
@@ -78,7 +78,7 @@ unsafe fn begin(plan: *mut PlannedStmt) -> bool {
         let Some(statement) = Statement::of(plan).filter(|_| INTERCEPT_VACUUM.get()) else {
             return false;
         };
-        if pg_sys::RecoveryInProgress() || pg_sys::IsTransactionBlock() {
+        if transaction::is_standby() || pg_sys::IsTransactionBlock() {
             return false;
         }
         let Some(interception) = CHAIN.get().and_then(|chain| (chain.begin)(statement)) else {
