@@ -117,9 +117,9 @@ fn a_failed_write_of_wal_is_recovered_from() {
     cluster.expect_alarms();
     let [db, bystander] = [(); 2].map(|()| cluster.connect());
     db.run(&format!("{BLOATED}; VACUUM t; DELETE FROM t WHERE id % 3 = 1"));
-    // At a segment's end it would be the making of the next that fails.
-    db.run("SELECT pg_switch_wal(); CHECKPOINT");
     bystander.flush_wal();
+    // Otherwise it would be the making of the new segment that fails, and not a write to it.
+    bystander.run("CREATE TABLE begins_the_segment ()");
     bystander
         .run(&format!("COPY (SELECT LIMIT 0) TO PROGRAM 'prlimit --pid {} --fsize=16384'", db.pid));
     db.spawn_vacuum("'t', workers => 0").error();
