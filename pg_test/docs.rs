@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::process::Command;
 
 use crate::support::{Cluster, Session};
 
@@ -18,9 +19,14 @@ fn pages() -> BTreeMap<String, String> {
     let docs = docs.map(|entry| format!("docs/{}", entry.unwrap().file_name().display()));
     (docs
         .filter(|path| path.ends_with(".md"))
-        .chain(["README.md".into(), "CONTRIBUTING.md".into()]))
+        .chain(["README.md", "CONTRIBUTING.md", "CHANGELOG.md"].map(String::from)))
     .map(|path| (path.clone(), std::fs::read_to_string(top.join(path)).unwrap()))
     .collect()
+}
+
+/// The language and the text of each fenced block.
+fn blocks(page: &str) -> impl Iterator<Item = (&str, &str)> {
+    page.split("```").skip(1).step_by(2).filter_map(|block| block.split_once('\n'))
 }
 
 /// Each `sql` block, and what was typed in each `psql` transcript.
@@ -30,14 +36,19 @@ fn examples(page: &str) -> Vec<String> {
         let typed = lines.filter_map(|line| line.strip_prefix("=# ").or(line.strip_prefix("-# ")));
         typed.map(|line| format!("{line}\n")).collect()
     };
-    let blocks = page.split("```").skip(1).step_by(2);
-    blocks
-        .filter_map(|block| match block.split_once('\n')? {
+    blocks(page)
+        .filter_map(|block| match block {
             ("sql", script) => Some(script.into()),
             ("psql", transcript) => Some(typed(transcript)),
             _ => None,
         })
         .collect()
+}
+
+/// The name and the command of the pg_cron job that an example schedules.
+fn job_of(example: &str) -> Option<(&str, &str)> {
+    let (_, call) = example.split_once("cron.schedule")?;
+    Some((call.split('\'').nth(1).unwrap(), call.split("$$").nth(1).unwrap()))
 }
 
 #[test]
@@ -57,9 +68,12 @@ fn every_example_runs() {
         db.run("DROP TABLE IF EXISTS orders");
         db.run(ORDERS);
         for example in examples(&page) {
-            if example.contains("cron.") && !has_cron {
-                println!("skipped an example in {path}: this server has no pg_cron");
-                continue;
+            if let Some((_, command)) = job_of(&example) {
+                db.run(command);
+                if !has_cron {
+                    println!("did not schedule a job of {path}: this server has no pg_cron");
+                    continue;
+                }
             }
             if example.contains("CREATE EXTENSION vacuum_ext") {
                 db.run("DROP EXTENSION vacuum_ext");
@@ -70,6 +84,45 @@ fn every_example_runs() {
         }
     }
     assert!(ran >= 20, "only {ran} examples were found");
+}
+
+#[test]
+fn no_example_replaces_the_job_of_another() {
+    let examples: Vec<_> = pages().values().flat_map(|page| examples(page)).collect();
+    let mut commands = BTreeMap::new();
+    for (name, command) in examples.iter().filter_map(|example| job_of(example)) {
+        assert_eq!(*commands.entry(name).or_insert(command), command, "two jobs are called {name}");
+    }
+    assert!(commands.len() >= 2);
+}
+
+/// A `make` target is only looked up, since most of them run these tests.
+#[test]
+fn every_shell_example_runs() {
+    let cluster = Cluster::start();
+    let db = cluster.connect();
+    db.run(ORDERS);
+    let path = format!(
+        "{}:{}",
+        db.text("SELECT setting FROM pg_config WHERE name = 'BINDIR'"),
+        std::env::var("PATH").unwrap()
+    );
+    for page in pages().values() {
+        for (_, script) in blocks(page).filter(|(language, _)| *language == "sh") {
+            let mut shell = cluster.tool("/bin/sh");
+            if script.starts_with("make") {
+                shell = Command::new("/bin/sh");
+                shell.current_dir(env!("CARGO_MANIFEST_DIR")).env("MAKEFLAGS", "n");
+            }
+            let output = shell
+                .env("PATH", &path)
+                .args(["-ec", &script.replace("sudo ", "")])
+                .output()
+                .unwrap();
+            assert!(output.status.success(), "{script}{output:?}");
+        }
+    }
+    assert!(db.is("SELECT count(*) = 1 FROM vacuum_ext.history WHERE relid = 'orders'::regclass"));
 }
 
 /// Schema `tests` is in test builds only.
