@@ -420,6 +420,9 @@ BEGIN
                 CASE WHEN granted.grantee OPERATOR(pg_catalog.=) 0 THEN 'PUBLIC'
                 ELSE granted.grantee::pg_catalog.regrole::pg_catalog.text END);
         END LOOP;
+        -- Those grants are all the owner's. A REVOKE with CASCADE must know who gave each.
+        UPDATE pg_catalog.pg_proc SET proacl = pair.proacl
+        WHERE oid OPERATOR(pg_catalog.=) pair.oid AND pair.proacl IS NOT NULL;
         DELETE FROM pg_catalog.pg_init_privs
         WHERE objoid OPERATOR(pg_catalog.=) pair.oid
             AND classoid OPERATOR(pg_catalog.=) 'pg_catalog.pg_proc'::pg_catalog.regclass;

@@ -122,6 +122,25 @@ fn every_released_version_updates_to_the_objects_of_a_new_install() {
     }
 }
 
+#[test]
+fn an_update_keeps_who_granted_a_right() {
+    let cluster = Cluster::start();
+    let db = cluster.connect();
+    fs::write(script_path(&db, "0.1.0"), include_str!("versions/0.1.0.sql")).unwrap();
+    db.run(
+        "DROP EXTENSION vacuum_ext; CREATE EXTENSION vacuum_ext VERSION '0.1.0';
+         CREATE ROLE ann; CREATE ROLE bob; REVOKE ALL ON ROUTINE vacuum_ext.maintain FROM PUBLIC;
+         GRANT EXECUTE ON ROUTINE vacuum_ext.maintain TO ann WITH GRANT OPTION;
+         SET ROLE ann; GRANT EXECUTE ON ROUTINE vacuum_ext.maintain TO bob; RESET ROLE;
+         ALTER EXTENSION vacuum_ext UPDATE",
+    );
+    let may = "SELECT has_function_privilege('bob', 'vacuum_ext.maintain'::regproc, 'EXECUTE')";
+    assert!(db.is(may));
+    db.run("REVOKE ALL ON ROUTINE vacuum_ext.maintain FROM ann CASCADE");
+    assert!(!db.is(may));
+    db.run("DROP ROLE ann, bob");
+}
+
 /// `history.rs` has the dump of an ordinary role.
 #[test]
 fn a_dump_restores_the_extension_and_views_on_it_but_no_saved_state() {
