@@ -4,9 +4,11 @@ mod budget;
 mod cron;
 mod databases;
 mod monitoring;
+mod obstacles;
 mod standbys;
 mod watching;
 mod windows;
+mod wraparound;
 
 use crate::support::{BLOATED, Cluster, Row, Session};
 

@@ -5,7 +5,7 @@ use crate::support::{Cluster, Pending, Session};
 
 pub const ROWS: i64 = 1000;
 const ALL: &str = "CALL vacuum_ext.maintain(tables => '{t}', databases => '{d*}'";
-const WORKERS: &str = "FROM pg_stat_activity WHERE backend_type = 'vacuum_ext job'";
+pub const WORKERS: &str = "FROM pg_stat_activity WHERE backend_type = 'vacuum_ext job'";
 
 /// Each has a bloated table `t`, and only the first has the extension.
 pub fn add_databases(cluster: &Cluster, count: usize) -> Vec<String> {
@@ -32,7 +32,7 @@ pub fn stubs_and_rows(db: &Session) -> (i64, i64) {
     (row.int("stubs"), row.int("stored"))
 }
 
-fn is_clean(cluster: &Cluster, database: &str) -> bool {
+pub fn is_clean(cluster: &Cluster, database: &str) -> bool {
     stubs_and_rows(&cluster.connect_to(database, "postgres")) == (0, ROWS / 2)
 }
 
@@ -230,4 +230,46 @@ fn names_cross_between_encodings() {
     db.run("CALL vacuum_ext.maintain(tables => '{bücher}', databases => '{latin}', lock_timeout => '0')");
     let job = last_job(&db);
     assert!(job.text("reason").contains("public.\"bücher\" in database latin"), "{job:?}");
+}
+
+#[test]
+fn a_character_that_a_database_lacks_matches_nothing_there() {
+    let cluster = Cluster::start();
+    let db = cluster.connect();
+    db.run("CREATE DATABASE latin TEMPLATE template0 ENCODING latin1");
+    db.run("CREATE DATABASE windows TEMPLATE template0 ENCODING win1252");
+    let [latin, windows] = ["latin", "windows"].map(|name| cluster.connect_to(name, "postgres"));
+    latin.run("CREATE EXTENSION vacuum_ext");
+    windows.run("CREATE EXTENSION vacuum_ext");
+    for (caller, lacking) in [(&db, "заказ"), (&windows, "€€€€€")] {
+        for table in ["bücher", "bacher", "stock"] {
+            latin.run(&format!("DROP TABLE IF EXISTS {table}; CREATE TABLE {table} AS SELECT 1; DELETE FROM {table}"));
+        }
+        let call = "CALL vacuum_ext.maintain(databases => '{latin}'";
+        caller.run(&format!("{call}, tables => '{{bücher, {lacking}}}')"));
+        assert_eq!(last_run(&latin), ["\"bücher\" done"]);
+        let reason = format!("\"{lacking}\" in tables matches no table");
+        assert!(last_job(caller).text("reason").contains(&reason));
+        caller.run(&format!("{call}, tables => '{{stock}}', exclude => '{{{lacking}}}')"));
+        assert_eq!(last_run(&latin), ["stock done"]);
+    }
+}
+
+#[test]
+fn a_worker_has_the_search_path_that_the_caller_has_set_or_else_its_own() {
+    let cluster = Cluster::start();
+    let db = cluster.connect();
+    add_databases(&cluster, 2);
+    for name in ["d1", "d2"] {
+        cluster
+            .connect_to(name, "postgres")
+            .run("CREATE SCHEMA sales; ALTER TABLE t SET SCHEMA sales");
+    }
+    db.run(&format!("ALTER DATABASE d1 SET search_path = sales, public; {ALL})"));
+    assert!(is_clean(&cluster, "d1"));
+    assert_eq!(last_job(&db).int("tables_done"), 1);
+    db.run(&format!(
+        "SET search_path = sales; {ALL}); ALTER DATABASE d2 SET search_path = sales, public"
+    ));
+    assert!(is_clean(&cluster, "d2"));
 }

@@ -6,7 +6,9 @@ use crate::pg::catalog::{self, names};
 use crate::pg::runtime::error::{Code, Error};
 use crate::pg::runtime::text;
 use crate::pg::sql::views;
+use crate::pg::stats::aging;
 use model::pattern::{Part, Pattern};
+use model::policy::aging::OwnAges;
 use serde::Deserialize;
 
 #[derive(Clone, Deserialize)]
@@ -14,7 +16,14 @@ pub struct Database {
     pub oid: Oid,
     pub name: String,
     pub encoding: i32,
-    pub is_past_forced_age: bool,
+}
+
+impl Database {
+    /// As it is now.
+    pub fn is_past_forced_age(&self) -> bool {
+        let clock = aging::clock(None, OwnAges::default());
+        catalog::database_horizon(self.oid).is_some_and(|frozen| clock.age(frozen).share >= 1.0)
+    }
 }
 
 pub struct Databases {
@@ -28,10 +37,7 @@ pub struct Databases {
 pub fn open_to_role(only: Option<Oid>) -> Vec<Database> {
     // A limit of -2 marks a database whose drop was interrupted.
     const QUERY: &str = "
-        SELECT oid::int8, datname AS name, encoding,
-            age(datfrozenxid) > current_setting('autovacuum_freeze_max_age')::int
-            OR mxid_age(datminmxid) > current_setting('autovacuum_multixact_freeze_max_age')::int
-                AS is_past_forced_age
+        SELECT oid::int8, datname AS name, encoding
         FROM pg_database
         WHERE (datname = current_database()
                OR datallowconn AND datconnlimit <> -2 AND has_database_privilege(oid, 'CONNECT'))
@@ -43,7 +49,7 @@ pub fn open_to_role(only: Option<Oid>) -> Vec<Database> {
 impl Databases {
     pub fn this() -> Self {
         let (oid, name, encoding) = catalog::this_database();
-        let this = Database { oid, name, encoding, is_past_forced_age: false };
+        let this = Database { oid, name, encoding };
         Self { list: vec![this], unmatched: Vec::new() }
     }
 

@@ -1,7 +1,8 @@
 //! The order of a job: find the work, give each table its turn, and come back to some.
 
 use super::OWN;
-use super::crew::{Crew, Item};
+use super::crew::site::{Item, Site};
+use super::crew::{self, Crew};
 use super::databases::Databases;
 use super::job::Job;
 use super::selection::{Selected, Selection};
@@ -12,7 +13,6 @@ use crate::jobs::history::journal::Journal;
 use crate::jobs::history::waits::Waits;
 use crate::jobs::request::Request;
 use crate::pg::Oid;
-use crate::pg::process::background::leader;
 use crate::pg::runtime::error::Error;
 use crate::pg::runtime::transaction::Permit;
 use crate::pg::stats::progress::Numbered;
@@ -71,20 +71,25 @@ struct Schedule {
 impl Schedule {
     fn run(&mut self, selection: &Selection) {
         let sites = 0..self.crew.sites.len();
-        self.work_off(
-            sites.clone().map(|site| Item { site, task: Task::Select(selection.clone()) }),
-        );
+        self.work_off(sites.map(|site| Item::new(site, Task::Select(selection.clone()))));
         self.tally.end_survey();
         let turns = self.first_turns();
         self.work_off(turns);
+        // Somebody else may have frozen an old database's tables, and not have got this far.
+        self.update_horizons(|site| site.is_here || site.database.is_past_forced_age());
         self.tally.forget_unseen_parents();
         self.work_off(self.parent_tasks());
         self.come_back();
-        let sites: Vec<_> = sites
-            .filter(|&at| self.crew.sites[at].is_here || self.tally.has_worked_in(at))
-            .collect();
-        self.work_off(sites.into_iter().map(|site| Item { site, task: Task::Close }));
         self.crew.retire_idle(Duration::ZERO);
+    }
+
+    /// Where tables have had turns since the last time, and in the databases that `also` picks.
+    /// Until then the freezing does nothing against wraparound, so it comes before any long wait.
+    fn update_horizons(&mut self, also: fn(&Site) -> bool) {
+        let sites = self.crew.sites.iter().enumerate();
+        let due = sites.filter(|&(at, site)| self.tally.take_has_worked(at) || also(site));
+        let items = Vec::from_iter(due.map(|(at, _)| Item::new(at, Task::Close)));
+        self.work_off(items);
     }
 
     /// Returns when these, and the tasks that follow at once from them, have ended.
@@ -112,7 +117,7 @@ impl Schedule {
                 self.crew.temporary = temporary;
             }
             for heaps in heaps.chunks(HEAPS_PER_SURVEY).rev() {
-                self.crew.queue.push_front(Item { site, task: Task::Survey(heaps.to_vec()) });
+                self.crew.queue.push_front(Item::new(site, Task::Survey(heaps.to_vec())));
             }
         }
         for due in reply.due {
@@ -162,7 +167,7 @@ impl Schedule {
 
     fn parent_tasks(&self) -> Vec<Item> {
         let wanted = self.parents.iter().filter(|_| self.crew.job.orders.analyzes != Some(false));
-        wanted.map(|&(site, parent)| Item { site, task: Task::Parent(parent) }).collect()
+        wanted.map(|&(site, parent)| Item::new(site, Task::Parent(parent))).collect()
     }
 
     fn come_back(&mut self) {
@@ -172,6 +177,7 @@ impl Schedule {
             // A table that has run out of time once will take all that there is.
             again.sort_by_key(|(site, due)| (due.turn == Turn::AfterStop, *site));
             self.work_off(again.into_iter().map(turn));
+            self.update_horizons(|_| false);
             let only_waits = self.later.iter().all(|(_, due)| due.turn == Turn::AfterLock);
             if only_waits && !self.later.is_empty() {
                 self.crew.job.record.journal.write();
@@ -187,7 +193,7 @@ impl Schedule {
         let left = self.crew.job.orders.request.time_left().unwrap_or_default();
         let until = Instant::now() + time.min(left / 2).max(FIRST_PAUSE.min(left));
         while let Some(left) = until.checked_duration_since(Instant::now()) {
-            leader::wait(left + Duration::from_millis(1));
+            crew::wait_at_most(left + Duration::from_millis(1));
         }
     }
 
@@ -207,5 +213,5 @@ impl Schedule {
 }
 
 fn turn((site, due): (usize, Due)) -> Item {
-    Item { site, task: Task::Turn(Box::new(due)) }
+    Item::new(site, Task::Turn(Box::new(due)))
 }

@@ -34,6 +34,8 @@ pub struct Selected {
     pub temporary: HashSet<Oid>,
     /// For each pattern of `tables`, and then of `exclude`, whether it matched.
     pub matched: Vec<bool>,
+    /// The role may vacuum no table of the database, whatever the patterns.
+    pub has_no_right: bool,
 }
 
 impl Selection {
@@ -52,6 +54,7 @@ impl Selection {
     /// `None` if the time ran out first.
     pub fn select(&self, is_late: &dyn Fn() -> bool) -> Option<Selected> {
         let (mut heaps, tree) = (heaps::of_database(security::may_vacuum), Tree::read());
+        let has_no_right = heaps.is_empty();
         let tables = closure(heaps.iter().map(|heap| heap.right_on), &tree.parents);
         let named = |&oid: &Oid| Some((oid, in_scratch_memory(|| Name::of(oid))?));
         let names: Vec<(Oid, Name)> = tables.iter().filter_map(named).collect();
@@ -75,7 +78,7 @@ impl Selection {
         parents.sort_unstable_by_key(|oid| oid.to_u32());
         let all = heaps.iter().map(|heap| heap.oid).chain(parents.iter().copied());
         let temporary = all.filter(|&oid| is(oid, |class| class.is_temp)).collect();
-        Some(Selected { heaps, parents, temporary, matched })
+        Some(Selected { heaps, parents, temporary, matched, has_no_right })
     }
 }
 

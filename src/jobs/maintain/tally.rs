@@ -1,6 +1,6 @@
 //! The accounts of a job: what was due, what is left, and what to tell the caller of that.
 
-use super::crew::{Item, Loss, Site};
+use super::crew::site::{Item, Loss, Site};
 use super::databases::Databases;
 use super::selection::Selection;
 use super::task::{Due, Fate, Left, Overdue, Reply, Task, Turn};
@@ -39,11 +39,25 @@ struct Entry {
 struct Account {
     heaps: usize,
     is_selected: bool,
+    has_no_right: bool,
     unseen_heaps: usize,
     unseen_parents: usize,
     wal_bytes: u64,
     has_worked: bool,
     loss: Option<Loss>,
+}
+
+impl Account {
+    /// Why the job cannot vouch for the database's tables, if it cannot.
+    fn blind_spot(&self) -> Option<&'static str> {
+        match self.loss {
+            Some(Loss::Gone) => None,
+            _ if !self.is_selected => Some("was not looked at"),
+            _ if self.has_no_right => Some("the role may vacuum no table in it"),
+            Some(_) => Some("is left"),
+            None => (self.unseen_heaps > 0).then_some("was looked at only in part"),
+        }
+    }
 }
 
 pub struct Tally {
@@ -101,8 +115,9 @@ impl Tally {
         self.tables.get(&(site, table)).is_some_and(|entry| entry.is_promoted && entry.is_expected)
     }
 
-    pub fn has_worked_in(&self, site: usize) -> bool {
-        self.accounts[site].has_worked
+    /// Whether a table there has had a turn since this was last asked.
+    pub fn take_has_worked(&mut self, site: usize) -> bool {
+        std::mem::take(&mut self.accounts[site].has_worked)
     }
 
     pub fn take(&mut self, site: &Site, item: &Item, result: &Result<Reply, Loss>) {
@@ -133,6 +148,7 @@ impl Tally {
         account.wal_bytes += reply.wal_bytes;
         if let Some(selected) = &reply.selected {
             (account.heaps, account.is_selected) = (selected.heaps.len(), true);
+            account.has_no_right = selected.has_no_right;
             self.patterns.iter_mut().zip(&selected.matched).for_each(|(p, &is)| p.2 |= is);
         }
         match &item.task {
@@ -262,7 +278,13 @@ impl Tally {
             (None, 0) => None,
             (None, count) => Some(format!("it met errors: {count}, which the server's log has")),
         };
-        let mut clauses: Vec<String> = (failed.iter().chain(&no_table).chain(&first_left).cloned())
+        let old_database = sites.iter().zip(&self.accounts).find_map(|(site, account)| {
+            let (name, why) = (&site.database.name, account.blind_spot()?);
+            let is_old = site.database.is_past_forced_age();
+            is_old.then(|| format!("database {name} is past its forced age, and {why}"))
+        });
+        let gravest = [&failed, &no_table, &first_left, &old_database];
+        let mut clauses: Vec<String> = (gravest.into_iter().flatten().cloned())
             .chain(self.troubles.iter().cloned())
             .chain(self.unreachable(sites).map(|(_, clause)| clause))
             .chain(self.unseen_parents().map(|warning| warning.message))
@@ -279,17 +301,6 @@ impl Tally {
 
         let is_past_forced_age = left.first().and_then(|(_, first)| first.overdue.as_ref());
         let old_table = first_left.filter(|_| is_past_forced_age.is_some_and(|o| o.share >= 1.0));
-        let is_unseen = |of: &Account| {
-            !matches!(of.loss, Some(Loss::Gone)) && (!of.is_selected || of.unseen_heaps > 0)
-        };
-        let old_database = (sites.iter().zip(&self.accounts))
-            .find(|(site, account)| site.database.is_past_forced_age && is_unseen(account))
-            .map(|(site, _)| {
-                format!(
-                    "database {} is past its forced age, and was not looked at",
-                    site.database.name
-                )
-            });
         let reason = (!clauses.is_empty()).then(|| sentence(&clauses.join("; ")));
         Verdict {
             summary: Summary::new(outcome, reason, self.by_database(sites)),
@@ -305,7 +316,7 @@ impl Tally {
             reason: match &account.loss {
                 Some(Loss::Unreachable(why)) => Some(sentence(why)),
                 Some(_) => Some("It has been dropped, or allows no more connections.".into()),
-                None => None,
+                None => account.has_no_right.then(|| "The role may vacuum no table in it.".into()),
             },
         };
         let mut all: Vec<_> = sites.iter().zip(&self.accounts).map(begin).collect();

@@ -5,8 +5,10 @@ use crate::inspect::advice::{Advice, age_clause};
 use crate::jobs::request::Request;
 use crate::pg::Oid;
 use crate::pg::catalog::Target;
+use crate::pg::process::lock::Wait;
 use crate::pg::process::pointer_free::pointer_free;
 use crate::pg::runtime::error::Error;
+use crate::pg::runtime::settings;
 use model::policy::aging::Age;
 use serde::{Deserialize, Serialize};
 use std::time::{Duration, Instant};
@@ -26,6 +28,15 @@ pointer_free!(Orders { request, analyzes, started, first_xid });
 impl Orders {
     pub fn is_late(&self) -> bool {
         self.request.time_left() == Some(Duration::ZERO)
+    }
+
+    /// `lock_timeout`, for a wait that must end even if that sets no limit.
+    pub fn lock_patience(&self) -> Duration {
+        const DEFAULT: Duration = Duration::from_secs(5);
+        match self.request.options.lock_wait {
+            Wait::AtMost(time) => time,
+            Wait::No | Wait::Yes => settings::lock_timeout().unwrap_or(DEFAULT),
+        }
     }
 }
 
@@ -59,6 +70,17 @@ impl Task {
             Task::Parent(table) => Some(*table),
             Task::Select(_) | Task::Survey(_) | Task::Close => None,
         }
+    }
+
+    /// What comes of it after the deadline. `None` if it has something to write even then.
+    pub fn reply_when_late(&self) -> Option<Reply> {
+        let unseen = match self {
+            Task::Select(_) => 0,
+            Task::Survey(heaps) => heaps.len(),
+            Task::Parent(_) => 1,
+            Task::Turn(_) | Task::Close => return None,
+        };
+        Some(Reply { unseen, ..Reply::default() })
     }
 
     pub fn is_light(&self) -> bool {

@@ -267,6 +267,21 @@ pub fn this_database() -> (Oid, String, i32) {
     }
 }
 
+/// `datfrozenxid` and `datminmxid` as they are now. `None` if there is no such database.
+pub fn database_horizon(oid: Oid) -> Option<Horizon> {
+    // SAFETY: the cache row is pinned while two fields of its fixed part are read.
+    unsafe {
+        pg_sys::AcceptInvalidationMessages();
+        let row = pg_sys::SearchSysCache1(pg_sys::SysCacheIdentifier::DATABASEOID as _, oid.into());
+        let data = row.as_ref()?.t_data;
+        let form =
+            data.byte_add(usize::from((*data).t_hoff)).cast::<pg_sys::FormData_pg_database>();
+        let (xid, mxid) = ((*form).datfrozenxid, (*form).datminmxid);
+        pg_sys::ReleaseSysCache(row);
+        Some(Horizon { xid: Xid(xid.into()), mxid: Mxid(mxid.into()) })
+    }
+}
+
 /// Whether `initdb` made it.
 pub fn is_built_in(oid: Oid) -> bool {
     oid.to_u32() < pg_sys::FirstNormalObjectId

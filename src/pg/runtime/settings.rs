@@ -160,10 +160,41 @@ pub(in crate::pg) fn undoing<R>(body: impl FnOnce() -> R) -> R {
     result
 }
 
+/// What a job's worker has, whatever its role, its database or its leader say. A deferrable
+/// snapshot waits for every serializable writer, and the job's budget is the limit of its time.
+const FIXED_IN_WORKERS: [(&CStr, &CStr); 3] = [
+    (c"default_transaction_isolation", c"read committed"),
+    (c"default_transaction_deferrable", c"off"),
+    (c"transaction_timeout", c"0"),
+];
+
+/// Call it before the worker's first transaction.
+pub(in crate::pg) fn fix_for_worker() {
+    for (name, value) in FIXED_IN_WORKERS {
+        // SAFETY: takes a C string. It returns null for a setting that this version lacks.
+        if !unsafe { pg_sys::GetConfigOption(name.as_ptr(), true, false) }.is_null() {
+            set(name, value, pg_sys::GucAction::GUC_ACTION_SET);
+        }
+    }
+}
+
+/// The search path, if it is not the one that the connection began with.
+pub fn chosen_search_path() -> Option<String> {
+    // SAFETY: the setting is built in, and both of its values are C strings.
+    let [now, first] = unsafe {
+        let first = pg_sys::GetConfigOptionResetString(c"search_path".as_ptr());
+        [pg_sys::namespace_search_path.cast_const(), first].map(|path| text::from_server(path))
+    };
+    (now != first).then_some(now)
+}
+
 /// Sets what another process has set, with this role's rights. A value that is refused here, such
 /// as the name of an object in another database, is passed over.
 pub fn adopt(name: &str, value: &str) {
     let (name, value) = (text::to_server(name), text::to_server(value));
+    if FIXED_IN_WORKERS.iter().any(|(fixed, _)| *fixed == &*name) {
+        return;
+    }
     let (source, action) = (pg_sys::GucSource::PGC_S_SESSION, pg_sys::GucAction::GUC_ACTION_SET);
     // SAFETY: takes C strings.
     unsafe {

@@ -104,8 +104,8 @@ impl Transactions {
         }
     }
 
-    /// Commits, and begins a transaction that has no snapshot yet.
-    fn commit(self) {
+    /// Commits, and begins a transaction that has no snapshot yet. Not inside `each`.
+    pub fn commit(self) {
         // SAFETY: `enter` has prepared for it, and no relation or buffer is held across it.
         unsafe {
             match self {

@@ -3,14 +3,16 @@
 use super::wire::{self, Header, Received};
 use crate::pg::Oid;
 use crate::pg::process::pointer_free::PointerFree;
+use crate::pg::process::proc_array;
 use crate::pg::process::shared::Segment;
 use crate::pg::process::throttle::{Awaiting, commons, nap};
 use crate::pg::runtime::error::{Code, Error};
 use crate::pg::runtime::ffi;
 use crate::pg::runtime::memory::{in_process_memory, in_scratch_memory};
-use pgrx::pg_sys::{self, BgwHandleStatus, Datum};
+use pgrx::pg_sys::{self, BgwHandleStatus, Datum, LockTagType, shm_mq_result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use std::collections::VecDeque;
 use std::ffi::{CStr, c_char};
 use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -32,6 +34,8 @@ pub struct Worker {
     inbox: *mut pg_sys::shm_mq_handle,
     /// Null once the worker has been dismissed.
     outbox: *mut pg_sys::shm_mq_handle,
+    /// What the queue has had no room for. A part of the first may be in it.
+    unsent: VecDeque<Vec<u8>>,
     encoding: i32,
     has_connected: bool,
     last_error: Option<Error>,
@@ -101,6 +105,7 @@ impl Worker {
                 handle,
                 inbox: pg_sys::shm_mq_attach(inbox, raw, handle),
                 outbox: pg_sys::shm_mq_attach(outbox, raw, handle),
+                unsent: VecDeque::new(),
                 encoding,
                 has_connected: false,
                 last_error: None,
@@ -108,18 +113,30 @@ impl Worker {
         })
     }
 
-    /// If the worker has gone, `hear` will say so.
-    pub fn send(&self, task: &impl Serialize) {
+    /// It does not wait: `hear` sends what is left, and says if the worker has gone.
+    pub fn send(&mut self, task: &impl Serialize) {
         assert!(!self.outbox.is_null(), "the worker has been dismissed");
-        let bytes = wire::encode(task);
-        // SAFETY: the queue is attached, with this process as its sender.
-        unsafe {
-            pg_sys::shm_mq_send(self.outbox, bytes.len(), bytes.as_ptr().cast(), false, true)
-        };
+        self.unsent.push_back(wire::encode(task));
+        self.flush();
+    }
+
+    fn flush(&mut self) {
+        while let Some(bytes) = self.unsent.front() {
+            // SAFETY: the queue is attached while anything is unsent, with this process as its
+            // sender. A message that did not fit is offered again unchanged.
+            let result = unsafe {
+                pg_sys::shm_mq_send(self.outbox, bytes.len(), bytes.as_ptr().cast(), true, true)
+            };
+            if result == shm_mq_result::SHM_MQ_WOULD_BLOCK {
+                return;
+            }
+            self.unsent.pop_front();
+        }
     }
 
     /// There will be no more tasks.
     pub fn dismiss(&mut self) {
+        self.unsent.clear();
         if !self.outbox.is_null() {
             // SAFETY: attached, and not used again.
             unsafe { pg_sys::shm_mq_detach(std::mem::take(&mut self.outbox)) };
@@ -133,12 +150,31 @@ impl Worker {
         self.dismiss();
     }
 
+    /// Ends it at once, so that it writes no history.
+    pub fn terminate(&mut self) {
+        // SAFETY: the handle lives as long as `self`.
+        unsafe { pg_sys::TerminateBackgroundWorker(self.handle) };
+    }
+
+    pub fn waits_for_a_relation(&self) -> bool {
+        let mut pid = 0;
+        // SAFETY: the handle lives as long as `self`, and the array of processes stays mapped.
+        let process = unsafe {
+            pg_sys::GetBackgroundWorkerPid(self.handle, &mut pid);
+            proc_array::entries()
+                .find(|&it| pid > 0 && (&raw const (*it).pid).read_volatile() == pid)
+        };
+        let lock = process.and_then(proc_array::awaited_lock);
+        lock.is_some_and(|tag| u32::from(tag.locktag_type) == LockTagType::LOCKTAG_RELATION)
+    }
+
     pub fn has_connected(&self) -> bool {
         self.has_connected
     }
 
     /// It does not wait.
     pub fn hear<Reply: DeserializeOwned>(&mut self) -> Option<Heard<Reply>> {
+        self.flush();
         loop {
             // SAFETY: the queue is attached, with this process as its receiver.
             let message = match unsafe { wire::receive(self.inbox, false) } {
@@ -151,7 +187,7 @@ impl Worker {
             match message.split_first() {
                 Some((&wire::CONNECTED, _)) => self.has_connected = true,
                 Some((&wire::REPLY, json)) => {
-                    return Some(Heard::Reply(wire::decode(json, self.encoding)));
+                    return Some(Heard::Reply(wire::decode(json, self.encoding, wire::UNKNOWN)));
                 }
                 Some((&wire::ERROR, fields)) => self.last_error = Some(self.parse(fields).1),
                 Some((&wire::NOTICE, fields)) => {
@@ -187,8 +223,8 @@ impl Worker {
                 [report.message, report.detail, report.hint].map(copy),
             )
         });
-        let [message, detail, hint] =
-            texts.map(|text| text.map(|text| wire::read(text.as_bytes(), self.encoding)));
+        let [message, detail, hint] = texts
+            .map(|text| text.map(|text| wire::read(text.as_bytes(), self.encoding, wire::UNKNOWN)));
         let error = Error::without_hint(Code::from(code), message.unwrap_or_default());
         (level as u32, Error { detail, hint, ..error })
     }

@@ -58,7 +58,7 @@ impl Link {
             wire::receive(self.inbox, true)
         };
         let Received::Message(json) = received else { return None };
-        Some(wire::decode(&json, self.leaders_encoding))
+        Some(wire::decode(&json, self.leaders_encoding, wire::IN_NO_NAME))
     }
 
     pub fn reply(&self, reply: &impl Serialize) {
@@ -190,6 +190,7 @@ fn connect<Shared>(header: &Header<Shared>) {
     unsafe {
         // The role itself may be one that cannot log in.
         pg_sys::BackgroundWorkerInitializeConnectionByOid(header.database, header.login, 0);
+        settings::fix_for_worker();
         // A procedure's connection to SPI lives in its portal's memory.
         pg_sys::PortalContext = pg_sys::TopMemoryContext;
         pg_sys::SetCurrentStatementStartTimestamp();

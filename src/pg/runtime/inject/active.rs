@@ -27,6 +27,7 @@ const NAMES: &[&str] = &[
     "index_entry",
     "indexes_done",
     "inspect_page",
+    "job_hand_out",
     "no_segment",
     "no_shared_memory",
     "planned",

@@ -1,76 +1,44 @@
 //! Has a queue of tasks done, some at a time: by workers, which it starts and ends, or by the leader.
 
+mod hand;
+pub mod site;
+
 use super::OWN;
 use super::databases::{self, Database};
 use super::job::Job;
 use super::task::{Greeting, Orders, Reply, Task};
 use crate::pg::process::background::leader::{self, Heard, Worker};
 use crate::pg::process::background::worker::{database_is_free, gave_way};
-use crate::pg::process::lock::Wait;
 use crate::pg::process::server::Server;
 use crate::pg::process::throttle::commons;
 use crate::pg::runtime::error::{Code, Error};
 use crate::pg::runtime::transaction::attempt;
+use crate::pg::runtime::{inject, settings};
 use crate::pg::sql::views;
 use crate::pg::{Oid, catalog, check_for_interrupts};
+use hand::Hand;
 use serde::Deserialize;
+use site::{Item, Loss, Site};
 use std::collections::{HashSet, VecDeque};
 use std::time::{Duration, Instant};
 
 const POLL: Duration = Duration::from_millis(100);
 /// An idle worker's slot may be of use to a parallel vacuum.
 const LONGEST_IDLE: Duration = Duration::from_millis(200);
-/// With nothing else to do, a job waits this long for a slot, and at least as long for a database.
+/// With nothing else to do and no budget, a job waits at least this long for a slot or a database.
 const LEAST_PATIENCE: Duration = Duration::from_secs(1);
-const DEFAULT_PATIENCE: Duration = Duration::from_secs(5);
-/// A template that is copied all the time would get a worker after each copy.
+/// With a budget it waits this long, since a burst of parallel queries can take every slot.
+const LONG_PATIENCE: Duration = Duration::from_secs(60);
+/// But for no more than this part of the time that is left, which the other databases need.
+const PATIENCE_FRACTION: u32 = 4;
+/// For each task. A template that is copied all the time must not keep a job from ending.
 const MOST_EVICTIONS: u32 = 3;
 /// A recalled worker is terminated after two seconds, and only a stuck one takes longer.
 const LONGEST_RECALL: Duration = Duration::from_secs(5);
-
-pub struct Item {
-    /// Its database's index.
-    pub site: usize,
-    pub task: Task,
-}
-
-/// Why a task was not done.
-#[derive(Clone)]
-pub enum Loss {
-    /// The database has been dropped, or allows no more connections.
-    Gone,
-    /// No worker could work there, for this reason.
-    Unreachable(String),
-    Failed(Error),
-}
+/// A dismissed worker has only a second's rows of history to write.
+const LONGEST_EXIT: Duration = Duration::from_secs(10);
 
 pub type Finished = (Item, Result<Reply, Loss>);
-
-pub struct Site {
-    pub database: Database,
-    pub is_here: bool,
-    /// Of the rows in its own history.
-    pub run_id: Option<i64>,
-    closed: Option<Loss>,
-    parked: Option<Parked>,
-    evictions: u32,
-}
-
-/// Tasks that wait for their database or for a slot.
-struct Parked {
-    items: Vec<Item>,
-    why: String,
-    retry_at: Instant,
-    give_up_at: Instant,
-}
-
-struct Hand {
-    worker: Worker,
-    site: usize,
-    /// The one that it is at, and perhaps a light one that it has been sent ahead.
-    items: VecDeque<Item>,
-    idle_since: Instant,
-}
 
 pub struct Crew {
     pub sites: Vec<Site>,
@@ -87,13 +55,8 @@ pub struct Crew {
 
 impl Crew {
     pub fn new(databases: Vec<Database>, job: Job, jobs: u32, job_id: Option<i64>) -> Self {
-        let site = |database: Database| {
-            let is_here = database.oid == catalog::this_database().0;
-            let run_id = job_id.filter(|_| is_here);
-            Site { database, is_here, run_id, closed: None, parked: None, evictions: 0 }
-        };
         Self {
-            sites: databases.into_iter().map(site).collect(),
+            sites: databases.into_iter().map(|database| Site::new(database, job_id)).collect(),
             queue: VecDeque::new(),
             job,
             temporary: HashSet::new(),
@@ -119,12 +82,11 @@ impl Crew {
             if self.hands.len() < hands {
                 continue;
             }
-            let mut parked = self.sites.iter().filter_map(|site| site.parked.as_ref());
-            if self.is_idle() && parked.all(|parked| parked.items.is_empty()) {
+            if self.is_idle() && self.sites.iter().all(|site| site.parked() == 0) {
                 return None;
             }
             self.retire_idle(LONGEST_IDLE);
-            leader::wait(POLL);
+            wait();
         }
     }
 
@@ -150,16 +112,22 @@ impl Crew {
             if let Some(loss) = &site.closed {
                 return Some((item, Err(loss.clone())));
             }
-            if let Some(parked) = site.parked.as_mut().filter(|p| Instant::now() < p.retry_at) {
-                parked.items.push(item);
+            // A worker would connect only to say that it is too late.
+            if self.job.is_late()
+                && let Some(reply) = item.task.reply_when_late()
+            {
+                return Some((item, Ok(reply)));
+            }
+            inject::point("job_hand_out", site.parked() as u32);
+            if site.is_delayed() {
+                site.park(item);
                 continue;
             }
             match self.hand_for(item.site) {
                 Ok(at) => {
-                    self.sites[item.site].parked = None;
+                    self.sites[item.site].end_delay();
                     commons::get().set_jobs(self.busy() as u32 + 1);
-                    self.hands[at].worker.send(&item.task);
-                    self.hands[at].items.push_back(item);
+                    self.hands[at].give(item);
                 }
                 Err(Obstacle::NoSlot) if self.busy() > 0 => {
                     self.queue.push_front(item);
@@ -184,8 +152,7 @@ impl Crew {
                 hand.site == next.site && hand.items.len() == 1 && hand.items[0].task.is_light()
             })
         {
-            hand.worker.send(&next.task);
-            hand.items.extend(self.queue.pop_front());
+            hand.give(self.queue.pop_front().expect("it has just been seen"));
         }
     }
 
@@ -225,7 +192,7 @@ impl Crew {
         self.look_at(site)?;
         let (orders, greeting) = (self.workers_orders(), self.greeting(site));
         let Database { oid, encoding, .. } = self.sites[site].database;
-        let worker = loop {
+        let mut worker = loop {
             let started =
                 (self.hands.len() < self.jobs).then(|| Worker::start(oid, encoding, orders));
             if let Some(worker) = started.flatten() {
@@ -235,7 +202,7 @@ impl Crew {
             self.retire(idle.ok_or(Obstacle::NoSlot)?);
         };
         worker.send(&greeting);
-        self.hands.push(Hand { worker, site, items: VecDeque::new(), idle_since: Instant::now() });
+        self.hands.push(Hand::new(worker, site));
         Ok(self.hands.len() - 1)
     }
 
@@ -267,16 +234,19 @@ impl Crew {
             query: Option<String>,
             settings: Option<Vec<(String, String)>>,
         }
+        // The query runs under a search path of our own.
         const QUERY: &str = "
             SELECT left(current_query(), 1000) AS query,
                 json_agg(ARRAY[name, setting]) AS settings
             FROM pg_show_all_settings()
             WHERE source IN ('client', 'session') AND context IN ('user', 'superuser')
-              AND name !~ '^(client_encoding|search_path|transaction_.*)$'";
+              AND name !~ '^(client_encoding|search_path|transaction_(isolation|read_only|deferrable))$'";
         let greeting = self.greeting.get_or_insert_with(|| {
             let found = OWN.each(|| attempt(|| views::select::<Connection>(QUERY, &()).remove(0)));
             let Connection { query, settings } = found.unwrap_or_else(|error| error.raise());
-            let (query, settings) = (query.unwrap_or_default(), settings.unwrap_or_default());
+            let (query, mut settings) = (query.unwrap_or_default(), settings.unwrap_or_default());
+            settings
+                .extend(settings::chosen_search_path().map(|path| ("search_path".into(), path)));
             Greeting { query, settings, job_id: self.job_id, run_id: None }
         });
         Greeting { run_id: self.sites[site].run_id, ..greeting.clone() }
@@ -289,33 +259,24 @@ impl Crew {
     }
 
     fn park(&mut self, item: Item, obstacle: Obstacle) {
-        let (why, patience) = match (obstacle, self.job.orders.request.options.lock_wait) {
-            (Obstacle::NoSlot, _) => {
-                ("no slot of max_worker_processes is free".into(), LEAST_PATIENCE)
-            }
-            (_, Wait::AtMost(time)) => (gave_way().message, time.max(LEAST_PATIENCE)),
-            _ => (gave_way().message, DEFAULT_PATIENCE),
+        let why = match obstacle {
+            Obstacle::NoSlot => "no slot of max_worker_processes is free".into(),
+            _ => gave_way().message,
         };
-        let (now, parked) = (Instant::now(), &mut self.sites[item.site].parked);
-        let give_up_at = parked.as_ref().map_or(now + patience, |parked| parked.give_up_at);
-        let mut items = parked.take().map_or(Vec::new(), |parked| parked.items);
-        items.push(item);
-        *parked = Some(Parked { items, why, retry_at: now + POLL, give_up_at });
+        let for_locks = self.job.orders.lock_patience();
+        let patience = match self.job.orders.request.time_left() {
+            Some(left) => for_locks.max(LONG_PATIENCE).min(left / PATIENCE_FRACTION),
+            None => for_locks.max(LEAST_PATIENCE),
+        };
+        let site = &mut self.sites[item.site];
+        site.delay(why, patience);
+        site.park(item);
     }
 
-    /// While there is other work, waiting costs nothing.
     fn unpark(&mut self) {
-        let (now, is_idle, is_late) = (Instant::now(), self.is_idle(), self.job.is_late());
+        let (is_idle, is_late) = (self.is_idle(), self.job.is_late());
         for site in self.sites.iter_mut().rev() {
-            let Some(parked) = &mut site.parked else { continue };
-            let gives_up = is_late || (is_idle && now >= parked.give_up_at);
-            if gives_up && !parked.items.is_empty() {
-                site.closed.get_or_insert(Loss::Unreachable(parked.why.clone()));
-            }
-            if site.closed.is_some() || now >= parked.retry_at {
-                parked.items.drain(..).rev().for_each(|item| self.queue.push_front(item));
-            }
-            site.parked.take_if(|_| site.closed.is_some());
+            site.unpark(is_idle, is_late).into_iter().rev().for_each(|i| self.queue.push_front(i));
         }
     }
 
@@ -323,26 +284,47 @@ impl Crew {
     fn listen(&mut self) -> Option<Finished> {
         for at in 0..self.hands.len() {
             match self.hear(at) {
-                None => {}
-                Some(Ok(reply)) => {
-                    let hand = &mut self.hands[at];
-                    hand.idle_since = Instant::now();
-                    return Some((
-                        hand.items.pop_front().expect("a reply is to a task"),
-                        Ok(reply),
-                    ));
-                }
+                Some(Ok(reply)) => return Some((self.hands[at].finish(), Ok(reply))),
                 Some(Err(error)) => {
-                    let hand = &mut self.hands[at];
-                    let (item, has_connected) =
-                        (hand.items.pop_front(), hand.worker.has_connected());
-                    hand.items.drain(..).for_each(|unbegun| self.queue.push_front(unbegun));
-                    self.retire(at);
+                    let (item, has_connected) = self.relieve(at);
                     return self.explain_exit(item?, has_connected, error);
+                }
+                None => {
+                    if let Some(why) = self.hands[at].hang(&self.job.orders) {
+                        return self.abandon(at, Loss::Unreachable(why));
+                    }
                 }
             }
         }
         None
+    }
+
+    /// Retires a worker. Returns the task that it was at, and whether it had connected.
+    fn relieve(&mut self, at: usize) -> (Option<Item>, bool) {
+        let hand = &mut self.hands[at];
+        let (item, has_connected) = (hand.items.pop_front(), hand.worker.has_connected());
+        hand.items.drain(..).for_each(|unbegun| self.queue.push_front(unbegun));
+        self.retire(at);
+        (item, has_connected)
+    }
+
+    /// Ends a worker that hangs. The next one in that database would hang too.
+    fn abandon(&mut self, at: usize, loss: Loss) -> Option<Finished> {
+        let Hand { worker, site, .. } = &mut self.hands[at];
+        self.sites[*site].closed = Some(loss.clone());
+        // One that is still connecting has no timer to notice a recall.
+        if worker.has_connected() {
+            worker.recall()
+        } else {
+            worker.terminate()
+        }
+        match self.relieve(at) {
+            (item, true) => Some((item?, Err(loss))),
+            (item, false) => {
+                self.close(item?, loss);
+                None
+            }
+        }
     }
 
     /// Passes notices on to the client. `Err` is why the worker ends.
@@ -360,16 +342,26 @@ impl Crew {
     }
 
     /// What becomes of the task of a worker that has gone.
-    fn explain_exit(&mut self, item: Item, has_connected: bool, error: Error) -> Option<Finished> {
+    fn explain_exit(
+        &mut self,
+        mut item: Item,
+        has_connected: bool,
+        error: Error,
+    ) -> Option<Finished> {
         let obstacle = self.look_at(item.site).err();
-        let site = &mut self.sites[item.site];
-        let was_evicted = error.code == gave_way().code || obstacle == Some(Obstacle::Locked);
-        site.evictions += u32::from(was_evicted);
         if obstacle == Some(Obstacle::Gone) {
             self.close(item, Loss::Gone);
-        } else if was_evicted && site.evictions <= MOST_EVICTIONS {
-            self.park(item, Obstacle::Locked);
-        } else if was_evicted || !has_connected {
+        } else if error.code == gave_way().code || obstacle == Some(Obstacle::Locked) {
+            // Any role can evict a worker, since `DROP DATABASE` locks before it checks the right.
+            // So that never costs the database's other tasks, nor a table while there is time.
+            item.evictions += 1;
+            let has_time = self.job.orders.request.time_left().is_some_and(|left| !left.is_zero());
+            match item.task {
+                _ if item.evictions <= MOST_EVICTIONS => self.park(item, Obstacle::Locked),
+                Task::Turn(_) if has_time => self.queue.push_back(item),
+                _ => return Some((item, Err(Loss::Unreachable(error.message)))),
+            }
+        } else if !has_connected {
             self.close(item, Loss::Unreachable(error.message));
         } else {
             return Some((item, Err(Loss::Failed(error))));
@@ -379,9 +371,17 @@ impl Crew {
 
     /// Waits until the worker has written its history, and its slot is free.
     fn retire(&mut self, at: usize) {
+        let started = Instant::now();
         self.hands[at].worker.dismiss();
         while !self.has_left(at) {
-            leader::wait(POLL);
+            if started.elapsed() >= LONGEST_EXIT {
+                let message = "a worker did not exit when it was told to, and is terminated";
+                let hint = "Its work is kept, but its last rows of history may be missing.";
+                let warning = Error::new(Code::ERRCODE_WARNING, message, hint);
+                self.sites[self.hands[at].site].attribute(warning).warn();
+                break;
+            }
+            wait();
         }
         self.hands.remove(at);
     }
@@ -399,7 +399,7 @@ impl Crew {
     }
 
     pub fn retire_idle(&mut self, idle_for: Duration) {
-        let is_due = |hand: &Hand| hand.items.is_empty() && hand.idle_since.elapsed() >= idle_for;
+        let is_due = |hand: &Hand| hand.has_been_idle(idle_for);
         self.hands.iter_mut().filter(|hand| is_due(hand)).for_each(|hand| hand.worker.dismiss());
         while let Some(at) = self.hands.iter().position(is_due) {
             self.retire(at);
@@ -413,7 +413,7 @@ impl Crew {
         while !self.hands.is_empty() && started.elapsed() < LONGEST_RECALL {
             match self.has_left(0) {
                 true => drop(self.hands.remove(0)),
-                false => leader::wait(POLL),
+                false => wait(),
             }
         }
     }
@@ -433,17 +433,14 @@ enum Obstacle {
     NoSlot,
 }
 
-impl Site {
-    /// Says in a message which database it is about, unless that is the caller's.
-    pub fn attribute(&self, error: Error) -> Error {
-        match self.is_here {
-            true => error,
-            false => Error {
-                message: format!("in database {}: {}", self.database.name, error.message),
-                ..error
-            },
-        }
-    }
+/// Sleeps briefly, and in a new transaction, which `transaction_timeout` therefore never ends.
+pub fn wait_at_most(time: Duration) {
+    OWN.commit();
+    leader::wait(time.min(POLL));
+}
+
+fn wait() {
+    wait_at_most(POLL);
 }
 
 fn unexplained_exit() -> Error {
