@@ -201,3 +201,18 @@ fn it_says_so_if_no_page_has_room_for_the_last_row() {
     assert!(unfinished(&db).contains("no earlier page has room"));
     assert_eq!(db.text(DIGEST), rows);
 }
+
+#[test]
+fn a_value_that_is_larger_than_the_free_space_stays() {
+    let (_cluster, db) = start(
+        &[],
+        &["CREATE TABLE t (id int, body text); ALTER TABLE t ALTER body SET STORAGE external;
+           INSERT INTO t SELECT i, repeat('x', i * 500000) FROM generate_series(1, 2) i;
+           DELETE FROM t WHERE id = 1"],
+    );
+    let (pages, rows) = (sizes(&db, "t")["t toast"], db.text(DIGEST));
+    db.run(SHRINK);
+    let why = unfinished(&db);
+    assert!(why.contains("rows moved: 0,") && why.contains("no earlier page has room"), "{why}");
+    assert_eq!((sizes(&db, "t")["t toast"], db.text(DIGEST)), (pages, rows));
+}
