@@ -32,11 +32,17 @@ fn pgbench_and_a_writer_of_large_values_lose_nothing() {
         UPDATE t SET n = n + :delta WHERE id = :id;
         INSERT INTO booked VALUES (:id, :delta);
         END;";
+    const INSERT: &str = "
+        WITH new AS (INSERT INTO t VALUES (nextval('ids'), 0, rpad('', 164)) RETURNING id, n)
+        INSERT INTO booked TABLE new;";
     let (cluster, db) =
         start(&[], &[SPARSE, LARGE_VALUES, "CREATE TABLE booked (id int REFERENCES t, delta int)"]);
+    db.run("CREATE SEQUENCE ids START 10001 INCREMENT 2");
     let before = sizes(&db, "t");
     let mut pgbench = cluster.tool("pgbench");
-    for (name, script) in [("writer", WRITER), ("reader", READER), ("transfer", TRANSFER)] {
+    for (name, script) in
+        [("writer", WRITER), ("reader", READER), ("transfer", TRANSFER), ("insert", INSERT)]
+    {
         let path = cluster.data().join(name);
         std::fs::write(&path, script).unwrap();
         pgbench.arg("--file").arg(path);
@@ -59,7 +65,8 @@ fn pgbench_and_a_writer_of_large_values_lose_nothing() {
          LEFT JOIN (SELECT id, sum(delta) FROM booked GROUP BY id) booked USING (id)
          WHERE CASE WHEN id % 96 = 0 THEN pad = noise(id + n, 150) ELSE n = coalesce(sum, 0) END",
     );
-    assert_eq!(right, "(2400,2400)");
+    let rows = 2400 + db.int("SELECT count(*) FROM booked WHERE id > 10000");
+    assert_eq!(right, format!("({rows},{rows})"));
     assert_finishes(&db);
 }
 
