@@ -58,6 +58,8 @@ pub struct Options {
     pub resumes: bool,
     /// No `ANALYZE` follows, so take a sample of the pages that are skipped for `reltuples`.
     pub recounts: bool,
+    /// Index expressions see the search path that the server's own `VACUUM` would show them.
+    pub path_as_in_core: bool,
     /// What earlier runs have proved about every block before `first_block`.
     pub evidence: Option<Horizon>,
 }

@@ -10,7 +10,8 @@ use crate::engine::options::Options;
 use crate::engine::report::{Outcome, Report};
 use crate::inspect::blockers::{self, Purpose};
 use crate::pg::Oid;
-use crate::pg::catalog::{self, Class, Target, security};
+use crate::pg::catalog::security::{self, SearchPath};
+use crate::pg::catalog::{self, Class, Target};
 use crate::pg::heap::{Heap, VacuumHeap};
 use crate::pg::index::Index;
 use crate::pg::process::lock::{Lock, Wait};
@@ -89,7 +90,9 @@ pub fn vacuum_here(
     let (past, started_at) = (state.past(&heap), Some(store::clock()));
     state.begin();
     let run = || leader::vacuum(&heap, indexes, &options, &past);
-    let mut report = security::as_owner_of(&heap.class, transactions, run);
+    let is_as_core = options.path_as_in_core || transactions == Transactions::Statement;
+    let path = if is_as_core { SearchPath::AsInCore } else { SearchPath::Catalog };
+    let mut report = security::as_owner_of(&heap.class, path, run);
     state.learn(&mut report, window);
     verbose::finished(&heap, &options, &report);
     // In the caller's transaction the lock goes at once: there may be thousands of heaps.

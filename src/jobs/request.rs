@@ -42,6 +42,7 @@ pointer_free!(Options {
     scan_unfrozen,
     resumes,
     recounts,
+    path_as_in_core,
     evidence
 });
 

@@ -1,8 +1,8 @@
 //! One transaction's worth of moves. It is short, since a writer of a moved row waits for its end.
 
 use super::account::Halt;
-use super::work::{Open, TRANSACTIONS, Work};
-use crate::pg::catalog::security;
+use super::work::{Open, Work};
+use crate::pg::catalog::security::{self, SearchPath};
 use crate::pg::heap::moving::mover::Mover;
 use crate::pg::heap::moving::{seal, transaction};
 use crate::pg::process::throttle::Awaiting;
@@ -85,7 +85,7 @@ impl Batches {
                     Batch { ends_at, is_pause_due: &is_pause_due, suspects, trail: &mut trail };
                 body(&mut batch, &mut Mover::begin(open.table), open)
             };
-            let as_owner = || security::as_owner_of(&open.table.class, TRANSACTIONS, run);
+            let as_owner = || security::as_owner_of(&open.table.class, SearchPath::AsInCore, run);
             let result = transaction::without_waiting(as_owner);
             inject::point("shrink_batch", 0);
             result.inspect_err(|_| {

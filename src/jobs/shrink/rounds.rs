@@ -151,6 +151,8 @@ fn vacuum(work: &mut Work, journal: &mut Journal) -> Result<(), Halt> {
         verbose: false,
         // Moving rows changes the density of the pages that it skips.
         recounts: true,
+        // BRIN summarizes the rows that have moved.
+        path_as_in_core: true,
         ..work.request.options
     };
     let request = Request { options, ..*work.request };

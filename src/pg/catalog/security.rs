@@ -3,7 +3,6 @@
 use super::Class;
 use crate::pg::runtime::error::{Code, Error};
 use crate::pg::runtime::text;
-use crate::pg::runtime::transaction::Transactions;
 use crate::pg::{Oid, compat};
 use pgrx::pg_sys;
 use std::ffi::{CStr, CString};
@@ -48,10 +47,17 @@ pub fn check_may_inspect(class: &Class) -> Result<(), Error> {
 
 const SAFE_PATH: &CStr = c"pg_catalog, pg_temp";
 
-/// Runs `body` as the relation's owner. Under an intercepted `VACUUM`, index expressions see the
-/// search path that this server's own would show them.
-pub fn as_owner_of<R>(relation: &Class, way: Transactions, body: impl FnOnce() -> R) -> R {
-    let path = match way == Transactions::Statement && !compat::RESTRICTS_SEARCH_PATH {
+/// Which search path index expressions see.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SearchPath {
+    Catalog,
+    /// What this server's `VACUUM` and `REINDEX` show them: the caller's, before 17.
+    AsInCore,
+}
+
+/// Runs `body` as the relation's owner.
+pub fn as_owner_of<R>(relation: &Class, path: SearchPath, body: impl FnOnce() -> R) -> R {
+    let path = match path == SearchPath::AsInCore && !compat::RESTRICTS_SEARCH_PATH {
         // SAFETY: the setting's value is a C string.
         true => unsafe { CStr::from_ptr(pg_sys::namespace_search_path) },
         false => SAFE_PATH,
