@@ -136,12 +136,12 @@ impl Transactions {
     /// must be inside `attempt`, or the server refuses the rollback.
     pub fn recover<R>(self, body: impl FnOnce() -> R) -> Result<R, Error> {
         assert_eq!(self, Self::Procedure);
-        // SAFETY: the context is the procedure's own, which outlasts its transactions. `enter` has
-        // committed, so every active snapshot is one that `each` has pushed.
+        // SAFETY: the portal's context outlasts the transactions, and also SPI's own, which a
+        // rebuild in `body` deletes. `enter` has committed, so every active snapshot is one that
+        // `each` has pushed.
         unsafe {
-            let memory = pg_sys::CurrentMemoryContext;
             error::catch(body).inspect_err(|_| {
-                pg_sys::CurrentMemoryContext = memory;
+                pg_sys::CurrentMemoryContext = pg_sys::PortalContext;
                 while pg_sys::ActiveSnapshotSet() {
                     pg_sys::PopActiveSnapshot();
                 }
