@@ -1,6 +1,7 @@
 //! `bloat` and `shrink`. The oracle for every size is `VACUUM FULL`.
 
 mod bloat;
+mod columns;
 mod indexes;
 mod others;
 mod refusals;

@@ -2,7 +2,9 @@
 
 use std::process::Stdio;
 
-use super::{DIGEST, LARGE_VALUES, SHRINK, SPARSE, assert_finishes, sizes, start, unfinished};
+use super::{
+    DIGEST, LARGE_VALUES, SHRINK, SPARSE, assert_finishes, sizes, start, unfinished, warnings,
+};
 use crate::support::{Pending, Session, wait_for};
 
 /// Lets `meanwhile` act before the first rows move. The shrink then waits for nobody for long.
@@ -178,6 +180,59 @@ fn a_locked_row_stays_and_is_named() {
     assert_eq!(db.text("SELECT outcome FROM vacuum_ext.history WHERE parent IS NULL"), "held_back");
     locker.run("COMMIT");
     assert_finishes(&db);
+}
+
+#[test]
+fn values_move_although_their_rows_are_updated_whenever_they_have_been_found() {
+    let (_cluster, db) = start(&[], &[SPARSE, LARGE_VALUES]);
+    let (writer, before) = (db.another(), sizes(&db, "t")["t toast"]);
+    writer.run("SELECT pg_advisory_lock(1)");
+    db.inject("shrink_owners=wait(1)");
+    let run = db.spawn(SHRINK);
+    writer.wait_until_blocked(&db);
+    let mut updates = 0;
+    wait_for("the shrink to end", || {
+        let seen = writer.row(&format!("SELECT * FROM pg_stat_activity WHERE pid = {}", db.pid));
+        if seen.get("wait_event") == Some("advisory") {
+            writer.run("UPDATE t SET n = n + 1 WHERE id % 96 = 0");
+            writer.run("SELECT pg_advisory_unlock(1), pg_advisory_lock(1)");
+            updates += 100;
+        }
+        (seen.text("state") == "idle").then_some(())
+    });
+    run.rows();
+    assert!(warnings(&db).is_empty() && sizes(&db, "t")["t toast"] * 2 < before);
+    assert_eq!(db.int("SELECT sum(n) FROM t"), updates);
+    assert_finishes(&db);
+}
+
+#[test]
+fn a_later_partition_waits_again_once_the_old_snapshot_has_gone() {
+    let (_cluster, db) = start(
+        &[],
+        &["CREATE TABLE t (id int, pad char(164)) PARTITION BY RANGE (id);
+           CREATE TABLE low PARTITION OF t FOR VALUES FROM (0) TO (4000);
+           CREATE TABLE high PARTITION OF t DEFAULT;
+           INSERT INTO t SELECT generate_series(1, 8000), ''; DELETE FROM t WHERE id % 4 <> 0"],
+    );
+    let (old, young, pages) = (db.old_snapshot(), db.another(), db.pages("high"));
+    young.burn_xids(1);
+    db.inject("shrink_impatient=on, shrink_horizon=wait(1)");
+    // The first partition's vacuum comes after its wait.
+    let pause = db.pause_at("planned");
+    let run = db.spawn(SHRINK);
+    pause.reached();
+    old.run("COMMIT; SELECT pg_advisory_lock(1)");
+    young.run("BEGIN; SELECT pg_current_xact_id()");
+    old.burn_xids(1);
+    pause.release();
+    old.wait_until(
+        "SELECT true FROM pg_locks WHERE objid = 1 AND locktype = 'advisory' AND NOT granted",
+    );
+    young.run("COMMIT");
+    old.run("SELECT pg_advisory_unlock(1)");
+    run.rows();
+    assert!(db.pages("high") * 3 < pages);
 }
 
 #[test]

@@ -51,6 +51,7 @@ fn an_invalid_unique_index_is_refused() {
     let (_cluster, db) = start(&[], &[SPARSE]);
     db.error("CREATE UNIQUE INDEX CONCURRENTLY failed ON t (n)");
     assert!(db.refuses(SHRINK, "55000").message.contains("public.failed"));
+    assert_eq!(db.map_bits("t"), (0, 0), "the refusal came after a vacuum");
     db.run("DROP INDEX failed");
     assert_finishes(&db);
 }

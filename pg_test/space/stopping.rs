@@ -53,6 +53,24 @@ fn a_cancel_gives_the_free_space_back_and_is_recorded() {
 }
 
 #[test]
+fn free_space_that_cannot_be_given_back_is_announced() {
+    let (_cluster, db) = start(&[], &[SPARSE, "VACUUM FREEZE t"]);
+    db.inject("shrink_impatient=on");
+    let (locker, pause) = (db.another(), db.pause_at("shrink_step"));
+    let run = db.spawn(SHRINK);
+    pause.reached();
+    locker.run("BEGIN; LOCK t IN SHARE MODE");
+    locker.cancel(&db);
+    assert_eq!(run.error().code, "57014");
+    let warning = &warnings(&db)[0];
+    assert!(warning.message.contains("last 128 pages") && warning.hint.contains("PAGE_SKIPPING"));
+    let hidden = "SELECT count(*) FROM pg_freespace('t') WHERE avail = 0";
+    assert_eq!(locker.int(hidden), 128);
+    locker.run("COMMIT; VACUUM (DISABLE_PAGE_SKIPPING) t");
+    assert_eq!(locker.int(hidden), 0);
+}
+
+#[test]
 fn an_error_leaves_no_page_looking_full() {
     let (_cluster, db) = start(&[], &[SPARSE, "VACUUM FREEZE t"]);
     db.inject("shrink_row@239=error");

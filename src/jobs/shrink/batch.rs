@@ -3,11 +3,14 @@
 use super::account::Halt;
 use super::work::{Open, Work};
 use crate::pg::catalog::security::{self, SearchPath};
+use crate::pg::heap::VacuumHeap;
 use crate::pg::heap::moving::mover::Mover;
 use crate::pg::heap::moving::{seal, transaction};
+use crate::pg::index::pending::PendingLists;
 use crate::pg::process::throttle::Awaiting;
 use crate::pg::runtime::error::Code;
 use crate::pg::runtime::inject;
+use crate::pg::runtime::transaction::attempt;
 use crate::pg::sql::store;
 use crate::pg::storage::buffer::{Pinned, Ring};
 use model::Block;
@@ -23,6 +26,7 @@ const REST_AFTER_ROLLBACK: Duration = Duration::from_millis(50);
 pub struct Batch<'a> {
     ends_at: Instant,
     is_pause_due: &'a dyn Fn() -> bool,
+    pending: &'a PendingLists,
     suspects: &'a HashSet<Tid>,
     trail: &'a mut Trail,
 }
@@ -39,7 +43,14 @@ impl Batch<'_> {
     /// It moves a row or finishes a page at least, so that the next batch begins further on.
     pub fn is_over(&self) -> bool {
         (self.trail.moved > 0 || self.trail.blocks.len() > 1)
-            && (Instant::now() >= self.ends_at || (self.is_pause_due)())
+            && (Instant::now() >= self.ends_at
+                || (self.is_pause_due)()
+                || self.pending.is_any_long())
+    }
+
+    /// Whether a writer may be waiting for it.
+    pub fn has_moved(&self) -> bool {
+        self.trail.moved > 0
     }
 
     /// Call it before each row. False if that row has cost an earlier batch its work.
@@ -79,14 +90,23 @@ impl Batches {
         let result = work.moving_turn(|open| {
             // The rows stay locked until the commit ends, and a lost move loses nothing.
             store::commit_lazily();
+            let pending = &PendingLists::of(open.table);
+            if pending.is_any_long() {
+                let merge = || as_owner(open.table, || pending.merge_long());
+                attempt(merge).unwrap_or_else(|error| error.raise());
+            }
             let run = || {
                 let (ends_at, suspects) = (Instant::now() + LONGEST, &self.suspects);
-                let mut batch =
-                    Batch { ends_at, is_pause_due: &is_pause_due, suspects, trail: &mut trail };
+                let mut batch = Batch {
+                    ends_at,
+                    is_pause_due: &is_pause_due,
+                    pending,
+                    suspects,
+                    trail: &mut trail,
+                };
                 body(&mut batch, &mut Mover::begin(open.table), open)
             };
-            let as_owner = || security::as_owner_of(&open.table.class, SearchPath::AsInCore, run);
-            let result = transaction::without_waiting(as_owner);
+            let result = transaction::without_waiting(|| as_owner(open.table, run));
             inject::point("shrink_batch", 0);
             result.inspect_err(|_| {
                 for &block in &trail.blocks {
@@ -111,4 +131,19 @@ impl Batches {
         }
         work.sleep(REST_AFTER_ROLLBACK, Awaiting::Neighbour).map(|()| None)
     }
+}
+
+/// Raises what the first batch would refuse, before any time goes into waits and vacuums.
+pub fn check(work: &mut Work) -> Result<(), Halt> {
+    work.turn(|open| {
+        let begin = || as_owner(open.table, || drop(Mover::begin(open.table)));
+        match transaction::without_waiting(begin) {
+            Err(error) if !error.is_about_a_lock() => error.raise(),
+            _ => {}
+        }
+    })
+}
+
+fn as_owner<R>(table: &VacuumHeap, body: impl FnOnce() -> R) -> R {
+    security::as_owner_of(&table.class, SearchPath::AsInCore, body)
 }

@@ -9,8 +9,8 @@ use crate::pg::heap::Heap;
 use crate::pg::heap::moving::transaction::flush_commits;
 use crate::pg::process::lock::{Lock, Wait};
 use crate::pg::process::throttle::Awaiting;
-use crate::pg::runtime::settings;
 use crate::pg::runtime::transaction::attempt;
+use crate::pg::runtime::{inject, settings};
 use crate::pg::stats::aging;
 use crate::pg::storage::relation::Relation;
 use model::layout::xid::Xid;
@@ -22,8 +22,12 @@ const LONGEST_POLL: Duration = Duration::from_secs(1);
 /// A long time budget buys more patience.
 const BUDGET_FRACTION: u32 = 4;
 
-/// Without `is_patient` it only looks.
-pub fn wait(work: &Work, is_patient: bool) -> Result<(), Halt> {
+/// The horizon at which an earlier wait was given up. While it stays there, the table's other
+/// partitions do not wait for it again.
+#[derive(Default)]
+pub struct Outlasted(Option<Xid>);
+
+pub fn wait(work: &Work, outlasted: &mut Outlasted) -> Result<(), Halt> {
     flush_commits();
     // A standby needs one interval to report at all.
     let usual = patience(settings::feedback_interval() * 2);
@@ -43,16 +47,18 @@ pub fn wait(work: &Work, is_patient: bool) -> Result<(), Halt> {
         }
         let rest = (started.elapsed() / 10).clamp(POLL, LONGEST_POLL);
         let is_late = work.request.time_left().is_some_and(|left| left <= rest);
-        if !is_patient
+        if outlasted.0.is_some_and(|stuck| !stuck.precedes(oldest))
             || started.elapsed() >= longest
             || (is_late && started.elapsed() > LONGEST_POLL)
         {
+            outlasted.0 = Some(oldest);
             let find = || {
                 blockers::of_horizon(&blockers::of_cleanup(), &Class::find(table)?, oldest).cloned()
             };
             let blocker = TRANSACTIONS.each(|| attempt(find)).unwrap_or_else(|error| error.raise());
             return Err(Halt::HeldBack(Holder { blocker }.clause(" with an old snapshot")));
         }
+        inject::point("shrink_horizon", 0);
         work.sleep(rest, Awaiting::Neighbour)?;
     }
 }

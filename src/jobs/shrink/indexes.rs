@@ -30,23 +30,11 @@ const DROP_WAIT: Wait = Wait::AtMost(Duration::from_secs(2));
 const DROP_TRIES: u32 = 5;
 const DROP_REST: Duration = Duration::from_millis(200);
 
-/// `None` for `top_level` only finds out whether there is something to rebuild.
-pub fn rebuild(work: &mut Work, top_level: Option<TopLevel>) -> Result<(), Halt> {
-    let has_moved = work.account.moved > 0;
-    let (mut indexes, heap, may_name_toast) = work.turn(|open| {
-        #[derive(Deserialize)]
-        struct Answer {
-            yes: bool,
-        }
-        let may_name = || {
-            select::<Answer>("SELECT has_schema_privilege('pg_toast', 'USAGE') AS yes", open.heap)
-        };
-        (
-            wasteful(open.heap, has_moved),
-            open.heap.class.clone(),
-            !open.heap.class.is_toast || may_name()[0].yes,
-        )
-    })?;
+/// `None` for `top_level` only finds out whether there is something to rebuild. `has_moved` is
+/// whether rows of the table have moved, for its own sake or for that of its TOAST table.
+pub fn rebuild(work: &mut Work, top_level: Option<TopLevel>, has_moved: bool) -> Result<(), Halt> {
+    let (mut indexes, heap) =
+        work.turn(|open| (wasteful(open.heap, has_moved), open.heap.class.clone()))?;
     indexes.sort_by_key(|&(needed, _)| needed);
     for (_, index) in indexes {
         let Some(top_level) = top_level else {
@@ -56,13 +44,10 @@ pub fn rebuild(work: &mut Work, top_level: Option<TopLevel>) -> Result<(), Halt>
             );
             return Err(Halt::Unable(why));
         };
-        let statement = match may_name_toast {
-            true => format!("REINDEX INDEX CONCURRENTLY {}", index.name),
-            false => format!("REINDEX TABLE CONCURRENTLY {}", name_of(work.target().right_on)),
-        };
-        work.pause()?;
-        work.say(|| statement.clone());
-        reindex(work, top_level, &statement, (&heap, index.oid))?;
+        // A turn checks the caller's right again.
+        work.turn(|_| ())?;
+        work.say(|| format!("rebuilding {}", index.name));
+        reindex(work, top_level, (&heap, &index))?;
         work.account.rebuilt += 1;
     }
     Ok(())
@@ -91,15 +76,14 @@ fn of(heap: &Heap) -> impl Iterator<Item = Inspected> {
 fn reindex(
     work: &mut Work,
     top_level: TopLevel,
-    statement: &str,
-    (heap, index): (&Class, Oid),
+    (heap, index): (&Class, &Class),
 ) -> Result<(), Halt> {
     let (options, table) = (&work.request.options, work.target().right_on);
-    let held = [table, index].map(|oid| (oid, Lock::Vacuum));
+    let held = [table, index.oid].map(|oid| (oid, Lock::Vacuum));
     inject::point("shrink_rebuild", 0);
     let watch = Watch::start(options.deadline, options.yield_to_locks, heap, held);
     let result = top_level
-        .reindex(statement, |run| watch.interruptible(|| Wait::Yes.bound(Pace::Gentle, run)));
+        .reindex((heap, index), |run| watch.interruptible(|| Wait::Yes.bound(Pace::Gentle, run)));
     let stop = watch.stop().filter(|_| result.as_ref().is_err_and(|error| watch.caused(error)));
     drop(watch);
     work.forgive_cost();

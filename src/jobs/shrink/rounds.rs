@@ -3,9 +3,10 @@
 //! Nothing is remembered between calls. The heap's own pages say how far the last one came.
 
 use super::account::Halt;
-use super::batch::Batches;
+use super::batch::{self, Batches};
+use super::horizon::Outlasted;
 use super::step::{Cut, Space, Step};
-use super::work::{TRANSACTIONS, Work};
+use super::work::{TRANSACTIONS, Work, patience};
 use super::{horizon, rows, truncate, values};
 use crate::engine::options::Options;
 use crate::engine::report::Outcome;
@@ -15,17 +16,19 @@ use crate::jobs::history::state::States;
 use crate::jobs::messages::name_of;
 use crate::jobs::one_heap;
 use crate::jobs::request::Request;
+use crate::pg::Oid;
 use crate::pg::catalog::Target;
 use crate::pg::heap::Heap;
 use crate::pg::heap::moving::room::{self, Hidden};
 use crate::pg::heap::moving::seal;
 use crate::pg::process::lock::{Lock, Wait};
 use crate::pg::process::watch::Stop;
+use crate::pg::runtime::error::{Code, Error};
 use crate::pg::runtime::inject;
 use crate::pg::runtime::transaction::attempt;
 use crate::pg::storage::buffer::Ring;
 use crate::pg::storage::reader::Reader;
-use crate::pg::storage::relation::Relation;
+use crate::pg::storage::relation::{Relation, Unavailable};
 use model::Block;
 use model::holes::Holes;
 use model::inspect::bloat::entries::Tid;
@@ -43,7 +46,7 @@ const MOST_SETBACKS: u32 = 4;
 /// The part of the time that is left which may go into moving rows.
 const MOVING_SHARE: f64 = 0.6;
 const PAGES_PER_TURN: Block = 512;
-const REVEAL_WAIT: Wait = Wait::AtMost(Duration::from_secs(1));
+const REVEAL_WAIT: Duration = Duration::from_secs(1);
 
 /// How a step has ended.
 struct Emptied {
@@ -54,20 +57,25 @@ struct Emptied {
     cut: Option<Cut>,
 }
 
-/// `is_patient` is cleared once a snapshot has outlasted our patience.
-pub fn shrink(work: &mut Work, journal: &mut Journal, is_patient: &mut bool) -> Result<(), Halt> {
+/// `has_warned` is whether the caller has heard that the table's rows change their order.
+pub fn shrink(
+    work: &mut Work,
+    journal: &mut Journal,
+    outlasted: &mut Outlasted,
+    has_warned: &mut bool,
+) -> Result<(), Halt> {
     let size = work.turn(|open| measure(open.heap, SAMPLING))?;
     if !Bar::MOVE.is_passed(size.pages, size.packed) {
         return Ok(());
     }
+    batch::check(work)?;
     let step_pages =
         ((size.pages - size.packed).div_ceil(ROUNDS)).clamp(STEP_PAGES.0, STEP_PAGES.1);
     let (mut last, mut holes) = (None::<Emptied>, Holes::default());
     let (mut setbacks, mut smallest, mut has_surveyed) = (0, Block::MAX, false);
     loop {
         // Also before the first step: under an old snapshot, moving rows would only add versions.
-        let horizon = horizon::wait(work, *is_patient);
-        *is_patient &= horizon.is_ok();
+        let horizon = horizon::wait(work, outlasted);
         let given_back = vacuum(work, journal).and_then(|()| truncate::truncate(work));
         match horizon.and(given_back) {
             Err(Halt::HeldBack(why)) => return Err(held_back(work, last.as_ref(), Some(why))),
@@ -97,10 +105,14 @@ pub fn shrink(work: &mut Work, journal: &mut Journal, is_patient: &mut bool) -> 
                     "no earlier page has room for its last row, of {bytes} bytes"
                 )));
             }
+            Some((Some(Cut::Unmovable(why)), true)) => return Err(Halt::Unable(why.to_string())),
             Some((_, true)) if setbacks == MOST_SETBACKS => {
                 return Err(held_back(work, last.as_ref(), None));
             }
-            None => work.turn(|open| rows::warn_of_order(open.heap))?,
+            None if !*has_warned => {
+                *has_warned = true;
+                work.turn(|open| rows::warn_of_order(open.table))?;
+            }
             Some((_, true)) => (setbacks, holes) = (setbacks + 1, Holes::default()),
             _ => {}
         }
@@ -132,14 +144,26 @@ fn empty(work: &mut Work, floor: Block, pages: Block, holes: &mut Holes) -> Resu
         Ok(Emptied { pages, reached: step.reached, taken: step.taken, cut: step.cut })
     });
     // After a cancel too: no vacuum comes back to an all-visible page to record its space.
-    TRANSACTIONS.each(|| {
-        let relation = Relation::open(work.target().oid, Lock::Index, REVEAL_WAIT).ok();
-        relation
-            .and_then(|relation| Heap::new(relation).ok())
-            .map(|heap| hidden.reveal(&heap, pages))
-    });
+    TRANSACTIONS.each(|| reveal(work.target().oid, hidden, pages));
     inject::point("shrink_emptied", 0);
     emptied.unwrap_or_else(|error| error.raise())
+}
+
+fn reveal(heap: Oid, mut hidden: Hidden, pages: Block) {
+    match Relation::open(heap, Lock::Index, Wait::AtMost(patience(REVEAL_WAIT))) {
+        Ok(relation) => _ = Heap::new(relation).map(|heap| hidden.reveal(&heap, pages)),
+        Err(Unavailable::Locked) if hidden.floor() < pages => {
+            let (count, name) = (pages - hidden.floor(), name_of(heap));
+            Error::new(
+                Code::ERRCODE_WARNING,
+                format!("inserts may not find the free space in the last {count} pages of {name}"),
+                "Call vacuum_ext.shrink again, or VACUUM the table with DISABLE_PAGE_SKIPPING.",
+            )
+            .detail("It was hidden while rows moved, and now another process has locked the table.")
+            .warn();
+        }
+        Err(_) => {}
+    }
 }
 
 /// The table first: its dead versions point to the chunks, and it needs room for new ones.
@@ -209,7 +233,7 @@ fn held_back(work: &Work, last: Option<&Emptied>, why: Option<String>) -> Halt {
     let pinned =
         pinned.ok().flatten().map(|block| format!("block {block} is pinned, as by a cursor"));
     let taken = last.and_then(|last| last.taken).map(|(block, offset)| {
-        format!("the row at ({block},{offset}) is locked by another transaction")
+        format!("the row at ({block},{offset}) is locked, or keeps being updated")
     });
     let clauses = Vec::from_iter([taken, pinned, why].into_iter().flatten());
     Halt::HeldBack(if clauses.is_empty() {

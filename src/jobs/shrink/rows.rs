@@ -98,7 +98,8 @@ fn empty_pages(
                 match moved.unwrap_or(Err(Stayed::Taken)) {
                     Ok(landed) if landed >= pages => return Err(Some(Cut::Grown)),
                     Ok(landed) if landed < block => batch.count_move(),
-                    Ok(_) | Err(Stayed::Taken) => left = Some((block, offset)),
+                    Ok(_) | Err(Stayed::Taken | Stayed::Changed) => left = Some((block, offset)),
+                    Err(Stayed::Unmovable(why)) => return Err(Some(Cut::Unmovable(why))),
                     Err(Stayed::Unplaced(Unplaced::NotYet | Unplaced::Spared)) => return Err(None),
                     Err(Stayed::Unplaced(Unplaced::NoRoom(bytes))) => {
                         return Err(Some(Cut::NoRoom(bytes)));

@@ -4,6 +4,7 @@ use super::account::Halt;
 use super::batch::Batches;
 use super::work::{Work, patience};
 use crate::pg::heap::VacuumHeap;
+use crate::pg::heap::moving::forming::Unmovable;
 use crate::pg::heap::moving::room::{self, Hidden};
 use crate::pg::process::throttle::Awaiting;
 use model::Block;
@@ -22,6 +23,7 @@ const RETREAT: Block = 64;
 pub enum Cut {
     /// For a tuple of this length.
     NoRoom(usize),
+    Unmovable(Unmovable),
     /// The rest of the time budget is kept for the vacuum.
     Late,
     /// The table has grown by a batch, and needs a vacuum first.

@@ -1,6 +1,7 @@
 //! A table or its partitions, one after the other: the TOAST table, the heap, and their indexes.
 
 use super::account::{self, Account, Halt};
+use super::horizon::Outlasted;
 use super::work::{self, TRANSACTIONS, Work};
 use super::{indexes, rounds};
 use crate::jobs::history::journal::Journal;
@@ -25,14 +26,14 @@ struct Job<'a> {
     reindex: bool,
     top_level: Option<TopLevel>,
     journal: Journal,
-    is_patient: bool,
+    outlasted: Outlasted,
 }
 
 pub fn shrink_table(root: Oid, request: &Request, reindex: bool, permit: &Permit) {
     let (tables, top_level) = (tables(root), TopLevel::find());
     let accounts = TRANSACTIONS.enter(permit, || {
         let journal = Journal::new(TRANSACTIONS);
-        let mut job = Job { request, reindex, top_level, journal, is_patient: true };
+        let mut job = Job { request, reindex, top_level, journal, outlasted: Outlasted::default() };
         let _numbered = Numbered::new(job.journal.begin());
         let accounts = Vec::from_iter(tables.into_iter().flat_map(|heaps| job.shrink(heaps)));
         job.journal.write();
@@ -75,13 +76,17 @@ impl Job<'_> {
             (account.report.pages, account.pages) = (heap, (all, all));
         }
         let result = TRANSACTIONS.recover(|| {
+            let mut has_warned = false;
             self.each(&mut accounts, |job, work| {
                 work.pause()?;
                 indexes::drop_leftovers(work, job.request.wait())?;
-                rounds::shrink(work, &mut job.journal, &mut job.is_patient)
+                rounds::shrink(work, &mut job.journal, &mut job.outlasted, &mut has_warned)
             });
             if self.reindex {
-                self.each(&mut accounts, |job, work| indexes::rebuild(work, job.top_level));
+                let has_moved = accounts.iter().any(|account| account.moved > 0);
+                self.each(&mut accounts, |job, work| {
+                    indexes::rebuild(work, job.top_level, has_moved)
+                });
             }
         });
         for account in &mut accounts {

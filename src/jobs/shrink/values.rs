@@ -11,6 +11,7 @@ use crate::pg::heap::columns::{Columns, Row, Toasted};
 use crate::pg::heap::moving::mover::{Mover, Stayed};
 use crate::pg::heap::moving::room;
 use crate::pg::process::server::Server;
+use crate::pg::runtime::inject;
 use crate::pg::storage::buffer::{Pinned, Ring};
 use model::Block;
 use model::inspect::bloat::entries::Tid;
@@ -31,13 +32,29 @@ const PAGES_PER_TURN: Block = 512;
 /// The new versions of the rows may add this much to the table before it is vacuumed.
 const MOST_GROWTH: Block = 64;
 const GROWTH_PER_BATCH: Block = 8;
+/// A row that was updated since a batch began gets this many new batches, each with it first.
+const FRESH_TRIES: u32 = 8;
+/// A search of more pages than this waits for a batch that has locked no row yet.
+const MOST_LOOKS: Block = 8192;
 
 /// The values to move, each with the last block that has one of its chunks.
 type Values = HashMap<u32, Block>;
 
+/// A row that has some of those values.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Owner {
+    /// The last block with a chunk of any of them, and whose that is.
+    last: Block,
+    value: u32,
+    /// Where the row was when it was seen.
+    row: Tid,
+}
+
 #[derive(Default)]
 struct Done {
     rows: usize,
+    /// The next row needs a newer snapshot.
+    is_stale: bool,
     taken: Option<Tid>,
     /// Pages of the table with versions that are dead once this batch has committed.
     left_behind: Vec<Block>,
@@ -45,31 +62,35 @@ struct Done {
     cut: Option<Cut>,
 }
 
+/// What the new versions of the rows have cost the table in this step.
+#[derive(Default)]
+struct Wake {
+    growth: Block,
+    /// `left_behind` of the last two batches, since a snapshot may still need that of the last.
+    behind: [Vec<Block>; 2],
+}
+
 pub fn empty(work: &mut Work, step: &mut Step) -> Result<(), Halt> {
-    let (end, mut growth) = (step.reached, 0);
+    let (end, mut floor, mut wake) = (step.reached, 0, Wake::default());
     for pass in 0..PASSES {
         step.begin_pass(work, pass)?;
-        let (values, floor) = values_in(work, step.space.hidden.floor()..end)?;
-        let owners = owners(work, &values)?;
-        let (mut rest, mut behind) = (&owners[..], [Vec::new(), Vec::new()]);
-        while rest.first().is_some_and(|owner| owner.0 >= step.space.hidden.floor()) {
-            let space = &mut step.space;
-            let done = step.batches.run(work, |batch, mover, open| {
-                // Twice, since a snapshot may still need those of the last batch.
-                let (blocks, pages) = (behind.iter().flatten(), open.table.pages());
-                blocks
-                    .filter(|&&block| block < pages)
-                    .for_each(|&block| room::recycle(open.table, block));
-                move_owners(open, (rest, &values), (batch, mover), space)
-            })?;
-            let done = done.unwrap_or_default();
-            (rest, growth) = (&rest[done.rows..], growth + done.growth);
-            behind = [std::mem::take(&mut behind[1]), done.left_behind];
-            step.reached = step.reached.min(rest.first().map_or(floor, |owner| owner.0 + 1));
-            step.taken = step.taken.or(done.taken);
-            step.cut = done.cut.or((growth + GROWTH_PER_BATCH > MOST_GROWTH).then_some(Cut::Grown));
-            if step.is_cut() {
-                return Ok(());
+        let values;
+        (values, floor) = values_in(work, floor.max(step.space.hidden.floor())..end)?;
+        // A chunk does not say whose it is, so this reads the whole table.
+        let (mut owners, mut next) = (Vec::new(), (!values.is_empty()).then_some(0));
+        while let Some(start) = next {
+            next = find_owners(work, &values, start, &mut owners)?;
+            // The first pass goes from the end, so that a stop leaves something to truncate. The
+            // others are for rows that are in use, and take each before it can leave its page.
+            if next.is_none() || (pass > 0 && !owners.is_empty()) {
+                owners.sort_unstable_by(|a, b| b.cmp(a));
+                inject::point("shrink_owners", 0);
+                let left = move_all(work, step, (&owners, &values), &mut wake)?;
+                if step.cut.is_some() {
+                    step.reached = step.reached.min(left.map_or(floor, |block| block + 1));
+                    return Ok(());
+                }
+                owners.clear();
             }
         }
         step.reached = floor.max(step.space.hidden.floor());
@@ -78,6 +99,40 @@ pub fn empty(work: &mut Work, step: &mut Step) -> Result<(), Halt> {
         }
     }
     Ok(())
+}
+
+/// Returns the last block of the first owner that it has not come to.
+fn move_all(
+    work: &mut Work,
+    step: &mut Step,
+    (mut rest, values): (&[Owner], &Values),
+    wake: &mut Wake,
+) -> Result<Option<Block>, Halt> {
+    let mut tries = 0;
+    while rest.first().is_some_and(|owner| owner.last >= step.space.hidden.floor()) {
+        let space = &mut step.space;
+        let done = step.batches.run(work, |batch, mover, open| {
+            let (blocks, pages) = (wake.behind.iter().flatten(), open.table.pages());
+            blocks
+                .filter(|&&block| block < pages)
+                .for_each(|&block| room::recycle(open.table, block));
+            move_owners(open, (rest, values), (batch, mover), space)
+        })?;
+        let mut done = done.unwrap_or_default();
+        tries = if done.rows > 0 { 0 } else { tries + u32::from(done.is_stale) };
+        if tries == FRESH_TRIES {
+            (tries, done.rows, done.taken) = (0, 1, Some(rest[0].row));
+        }
+        (rest, wake.growth) = (&rest[done.rows..], wake.growth + done.growth);
+        wake.behind = [std::mem::take(&mut wake.behind[1]), done.left_behind];
+        step.taken = step.taken.or(done.taken);
+        let has_grown = wake.growth + GROWTH_PER_BATCH > MOST_GROWTH;
+        step.cut = done.cut.or(has_grown.then_some(Cut::Grown));
+        if step.is_cut() {
+            break;
+        }
+    }
+    Ok(rest.first().map(|owner| owner.last))
 }
 
 /// Visits the live rows in `blocks` of the TOAST table or of its table, in one turn.
@@ -107,28 +162,26 @@ fn values_in(work: &mut Work, blocks: Range<Block>) -> Result<(Values, Block), H
     Ok((values, end))
 }
 
-/// The rows that have those values, by their last block, highest first. A chunk does not say whose
-/// it is, so this reads the whole table.
-fn owners(work: &mut Work, values: &Values) -> Result<Vec<(Block, Tid)>, Halt> {
-    let (mut owners, mut start, mut is_done) = (Vec::new(), 0, values.is_empty());
-    while !is_done {
-        let end = PAGES_PER_TURN.saturating_add(start);
-        is_done = work.turn(|open| {
-            visit(open.table, start..end, |tid, row| {
-                let last = row.toasted().filter_map(|value| values.get(&value.id)).max();
-                owners.extend(last.map(|&block| (block, tid)));
-            });
-            end >= open.table.pages()
-        })?;
-        start = end;
-    }
-    owners.sort_unstable_by(|a, b| b.cmp(a));
-    Ok(owners)
+/// Adds the owners in some pages of the table from `start` on, and returns where to go on.
+fn find_owners(
+    work: &mut Work,
+    values: &Values,
+    start: Block,
+    owners: &mut Vec<Owner>,
+) -> Result<Option<Block>, Halt> {
+    let end = PAGES_PER_TURN.saturating_add(start);
+    work.turn(|open| {
+        visit(open.table, start..end, |row, columns| {
+            let owner = |value| Some(Owner { last: *values.get(&value)?, value, row });
+            owners.extend(columns.toasted().filter_map(|value| owner(value.id)).max());
+        });
+        (end < open.table.pages()).then_some(end)
+    })
 }
 
 fn move_owners(
     Open { table, heap: toast }: Open,
-    (owners, values): (&[(Block, Tid)], &Values),
+    (owners, values): (&[Owner], &Values),
     (batch, mover): (&mut Batch, &mut Mover),
     space: &mut Space,
 ) -> Done {
@@ -137,12 +190,12 @@ fn move_owners(
     if toast_pages < space.hidden.floor() {
         return Done { rows: owners.len(), ..done };
     }
-    for &(last, (block, offset)) in owners {
+    for &Owner { last, value, row: (block, mut offset) } in owners {
         check_for_interrupts();
         if batch.is_over() || done.growth >= GROWTH_PER_BATCH {
             break;
         }
-        let mut is_whole = true;
+        let (mut is_whole, may_search_long) = (true, !batch.has_moved());
         let choose = |toasted: &mut Vec<Toasted>| {
             let (floor, mut bytes) = (space.hidden.floor(), 0);
             toasted.retain(|value| values.get(&value.id).is_some_and(|&block| block >= floor));
@@ -151,10 +204,11 @@ fn move_owners(
                 (bytes, is_whole) = (bytes + value.bytes as usize, is_whole && fits);
                 fits
             });
-            place(toast, toasted, last, space)
+            place(toast, toasted, (last, may_search_long), space)
         };
         let moved = (block < pages && batch.admits((block, offset))).then(|| {
             let mut pin = Pinned::read(table, block, &Ring::new(0));
+            offset = mover.owner_of(value, (&mut pin, offset)).ok_or(Stayed::Taken)?;
             mover.move_values((&mut pin, offset), toast, choose)
         });
         match moved.unwrap_or(Err(Stayed::Taken)) {
@@ -165,6 +219,8 @@ fn move_owners(
                 done.taken = done.taken.or((!is_whole).then_some((block, offset)));
             }
             Err(Stayed::Taken) => done.taken = done.taken.or(Some((block, offset))),
+            Err(Stayed::Changed) => return Done { is_stale: true, ..done },
+            Err(Stayed::Unmovable(why)) => return Done { cut: Some(Cut::Unmovable(why)), ..done },
             Err(Stayed::Unplaced(Unplaced::Spared)) => {}
             Err(Stayed::Unplaced(Unplaced::NotYet)) => break,
             Err(Stayed::Unplaced(Unplaced::NoRoom(bytes))) => {
@@ -181,7 +237,7 @@ fn move_owners(
 fn place(
     toast: &VacuumHeap,
     values: &[Toasted],
-    from: Block,
+    (from, may_search_long): (Block, bool),
     space: &mut Space,
 ) -> Result<Block, Unplaced> {
     if values.is_empty() {
@@ -193,10 +249,17 @@ fn place(
         (sizes().max().unwrap_or(0), sizes().map(|bytes| bytes.div_ceil(CHUNK)).sum());
     let first = space.find(toast, (largest.min(CHUNK) + CHUNK_HEADER).next_multiple_of(8), from)?;
     let mut wanted: usize = chunks;
-    let mut pages =
-        (first..space.hidden.floor()).filter_map(|block| room::at_least(toast, block, CHUNK_ROOM));
+    let floor = space.hidden.floor();
+    let end = if may_search_long { floor } else { floor.min(first.saturating_add(MOST_LOOKS)) };
+    let mut pages = (first..end).filter_map(|block| {
+        check_for_interrupts();
+        room::at_least(toast, block, CHUNK_ROOM)
+    });
     while chunks > 1 && wanted > 0 {
         let Some(free) = pages.next() else {
+            if end < floor {
+                return Err(Unplaced::NotYet);
+            }
             return Err(space.retreat(toast, sizes().sum(), from));
         };
         wanted = wanted.saturating_sub(1 + (free - CHUNK_ROOM) / (CHUNK + CHUNK_HEADER + 4));

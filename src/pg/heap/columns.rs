@@ -14,6 +14,7 @@ pub struct Columns<'h> {
     pub(super) nulls: Vec<bool>,
     dropped: Vec<usize>,
     varying: Vec<usize>,
+    plain: Vec<usize>,
     has_added: bool,
 }
 
@@ -25,6 +26,8 @@ pub struct Toasted {
     pub id: u32,
     pub bytes: u32,
     pub is_dropped: bool,
+    /// Its column has since been told to keep new values in the row.
+    pub(super) is_plain: bool,
 }
 
 /// One tuple's columns. They point into its page, which stays locked meanwhile.
@@ -44,6 +47,9 @@ impl<'h> Columns<'h> {
             nulls: vec![true; shape.len()],
             dropped: those(|column| column.attisdropped),
             varying: those(|column| column.attlen == -1),
+            plain: those(|column| {
+                column.attlen == -1 && column.attstorage as u8 == pg_sys::TYPSTORAGE_PLAIN
+            }),
             has_added: !those(|column| column.atthasmissing).is_empty(),
         }
     }
@@ -83,7 +89,7 @@ impl Row<'_, '_> {
         /// A pointer begins with a header of one byte that holds no length, and then its kind.
         const ON_DISK: [u8; 2] = [0x01, pg_sys::vartag_external::VARTAG_ONDISK as u8];
         const SIZE_MASK: u32 = (1 << 30) - 1;
-        let Columns { datums, nulls, varying, dropped, .. } = &*self.0;
+        let Columns { datums, nulls, varying, dropped, plain, .. } = &*self.0;
         varying.iter().filter(|&&column| !nulls[column]).filter_map(|&column| {
             let start = datums[column].cast_mut_ptr::<u8>();
             // SAFETY: a value of varying length has its first byte, which tells what follows.
@@ -93,7 +99,8 @@ impl Row<'_, '_> {
             };
             // Its fields are the raw size, the stored size, the ID and the TOAST table.
             let (bytes, id) = (u32_at(&pointer, 4) & SIZE_MASK, u32_at(&pointer, 8));
-            Some(Toasted { column, id, bytes, is_dropped: dropped.contains(&column) })
+            let (is_dropped, is_plain) = (dropped.contains(&column), plain.contains(&column));
+            Some(Toasted { column, id, bytes, is_dropped, is_plain })
         })
     }
 

@@ -4,6 +4,7 @@ mod brin;
 pub mod btree;
 pub mod inspected;
 pub mod parallel_safety;
+pub mod pending;
 pub mod rebuild;
 pub mod search;
 

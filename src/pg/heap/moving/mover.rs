@@ -2,6 +2,7 @@
 //!
 //! Stands in for `ExecSimpleRelationUpdate`.
 
+use super::forming::{TOAST_THRESHOLD, Unmovable, check_defaults, next_version, put_together};
 use super::{room, seal};
 use crate::pg::catalog::Class;
 use crate::pg::compat::{self, Update};
@@ -11,7 +12,7 @@ use crate::pg::process::lock::{Lock, Wait};
 use crate::pg::runtime::error::{Code, Error};
 use crate::pg::runtime::inject;
 use crate::pg::runtime::memory::{Arena, in_scratch_memory};
-use crate::pg::storage::buffer::{Pinned, ReadWrite};
+use crate::pg::storage::buffer::{Locked, Pinned, ReadWrite, Shared};
 use model::Block;
 use model::layout::offsets::Offset;
 use model::layout::page::ItemState;
@@ -20,8 +21,11 @@ use pgrx::pg_sys::{self, HTSV_Result, HeapTuple, LockTupleMode};
 /// Why a row has stayed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stayed<Why> {
-    /// Another transaction has locked it, or has changed it since our snapshot.
+    /// Another transaction has locked it, or our snapshot does not see it.
     Taken,
+    /// It was updated or deleted since our snapshot. A newer one may find it free.
+    Changed,
+    Unmovable(Unmovable),
     /// The caller found no place for it.
     Unplaced(Why),
 }
@@ -89,14 +93,15 @@ impl<'h> Mover<'h> {
                 let is_free =
                     u32::from((*(*tuple).t_data).t_infomask) & pg_sys::HEAP_XMAX_INVALID != 0;
                 if self.columns.have_changed() {
-                    self.columns.take_apart(tuple);
-                    tuple = self.put_together();
+                    tuple = next_version(self.heap, &mut self.columns, tuple)
+                        .map_err(Stayed::Unmovable)?;
                 }
                 (origin, is_free, (*tuple).t_len as usize)
             };
             let block = place(length).map_err(Stayed::Unplaced)?;
             // Before the lock, so that the seal's page image is the only one.
-            if room::on_page(pin) >= length {
+            // The server may compress a long tuple until it fits.
+            if room::on_page(pin) >= length || length > TOAST_THRESHOLD as usize {
                 seal::seal(self.heap, pin);
             }
             // A lock costs a WAL record, and only spares the update a wait.
@@ -123,46 +128,61 @@ impl<'h> Mover<'h> {
             let found = Vec::from_iter(unsafe { self.columns.take_apart(old) }.toasted());
             let mut wanted = found.clone();
             let block = place(&mut wanted).map_err(Stayed::Unplaced)?;
+            wanted.retain(|value| !value.is_dropped);
+            if wanted.iter().any(|value| value.is_plain) {
+                return Err(Stayed::Unmovable(Unmovable::PlainValue));
+            }
             // SAFETY: each of these datums is a pointer to chunks, which our snapshot protects.
             // The server would reuse a pointer, but stores a fetched value again.
             unsafe {
-                for value in
-                    found.iter().filter(|value| !value.is_dropped && wanted.contains(value))
-                {
+                check_defaults(old, put_together(&mut self.columns)).map_err(Stayed::Unmovable)?;
+                let origin = (*old).t_self;
+                // Before the values are read, or a row that is updated often would be gone.
+                self.lock(origin)?;
+                for value in found.iter().filter(|value| wanted.contains(value)) {
                     let datum = &mut self.columns.datums[value.column];
                     *datum = pg_sys::detoast_external_attr(datum.cast_mut_ptr()).into();
                 }
-                let (origin, new) = ((*old).t_self, self.put_together());
-                self.lock(origin)?;
+                let new = put_together(&mut self.columns);
                 room::aim_at(toast, block);
                 self.update(origin, new)
             }
         })
     }
 
-    /// `None` unless our snapshot sees a tuple there, which nobody can then remove.
-    fn copy(&self, pin: &mut Pinned<ReadWrite>, offset: Offset) -> Option<HeapTuple> {
+    /// The row on the page that has this TOASTed value. It was at `hint`, but an update changes a
+    /// row's place and keeps its values.
+    pub fn owner_of(
+        &mut self,
+        value: u32,
+        (pin, hint): (&mut Pinned<ReadWrite>, Offset),
+    ) -> Option<Offset> {
         let page = pin.share();
-        page.page().item(offset).filter(|item| item.state() == ItemState::Normal)?;
-        let mut tuple = tuple_at(self.heap, &page, offset);
-        // SAFETY: the tuple is on the locked page. This takes no predicate lock, so we are never
-        // the reader in a serialization failure.
-        unsafe {
-            let snapshot = pg_sys::GetActiveSnapshot();
-            pg_sys::HeapTupleSatisfiesVisibility(&mut tuple, snapshot, page.buffer())
-                .then(|| pg_sys::heap_copytuple(&mut tuple))
-        }
+        let mut offsets = [hint].into_iter().chain(page.page().items().map(|(offset, _)| offset));
+        offsets.find(|&offset| {
+            self.visible(&page, offset).is_some()
+                && self.columns.read(&page, offset).toasted().any(|own| own.id == value)
+        })
     }
 
-    /// As an `UPDATE` would: without the dropped columns, and with the added ones.
-    ///
-    /// # Safety
-    /// The tuple that was last taken apart is still there.
-    unsafe fn put_together(&mut self) -> HeapTuple {
-        self.columns.clear_dropped();
-        let (datums, nulls) = (self.columns.datums.as_mut_ptr(), self.columns.nulls.as_mut_ptr());
-        // SAFETY: the caller's promise.
-        unsafe { pg_sys::heap_form_tuple(self.columns.shape(), datums, nulls) }
+    /// `None` unless our snapshot sees a tuple there, which nobody can then remove.
+    fn visible(&self, page: &Locked<Shared>, offset: Offset) -> Option<pg_sys::HeapTupleData> {
+        page.page().item(offset).filter(|item| item.state() == ItemState::Normal)?;
+        let mut tuple = tuple_at(self.heap, page, offset);
+        // SAFETY: the tuple is on the locked page. This takes no predicate lock, so we are never
+        // the reader in a serialization failure.
+        let is_visible = unsafe {
+            let snapshot = pg_sys::GetActiveSnapshot();
+            pg_sys::HeapTupleSatisfiesVisibility(&mut tuple, snapshot, page.buffer())
+        };
+        is_visible.then_some(tuple)
+    }
+
+    fn copy(&self, pin: &mut Pinned<ReadWrite>, offset: Offset) -> Option<HeapTuple> {
+        let page = pin.share();
+        let mut tuple = self.visible(&page, offset)?;
+        // SAFETY: the tuple is on the locked page.
+        Some(unsafe { pg_sys::heap_copytuple(&mut tuple) })
     }
 
     /// Foreign keys can go on checking the row. Only if a value that is stored anew is part of a
@@ -188,7 +208,11 @@ impl<'h> Mover<'h> {
             pg_sys::ReleaseBuffer(buffer);
             result
         };
-        (result == pg_sys::TM_Result::TM_Ok).then_some(()).ok_or(Stayed::Taken)
+        match result {
+            pg_sys::TM_Result::TM_Ok => Ok(()),
+            pg_sys::TM_Result::TM_Updated | pg_sys::TM_Result::TM_Deleted => Err(Stayed::Changed),
+            _ => Err(Stayed::Taken),
+        }
     }
 
     /// # Safety
@@ -203,7 +227,7 @@ impl<'h> Mover<'h> {
             inject::point("shrink_row", pgrx::itemptr::item_pointer_get_block_number(&origin));
             match compat::update_row(self.executor, origin, new) {
                 Update::Done => {}
-                Update::Overtaken => return Err(Stayed::Taken),
+                Update::Overtaken => return Err(Stayed::Changed),
                 // The check would be a trigger's, at the commit. So the caller rolls back.
                 Update::Unchecked => {
                     let message =
