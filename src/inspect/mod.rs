@@ -20,6 +20,8 @@ use model::Block;
 const RING_KB: u32 = 1024;
 /// How many block numbers are held at a time.
 const BATCH: usize = 4096;
+/// For so few, reading ahead costs more than it saves: on 18 it wakes an I/O worker.
+const FEW: usize = 4;
 
 /// Pins each of `blocks` in turn, and hands it on with what came beside its number.
 fn read_pages<T>(
@@ -33,7 +35,11 @@ fn read_pages<T>(
         if batch.is_empty() {
             return;
         }
-        for (pin, extra) in Reader::new(source, &ring, &batch).zip(extras) {
+        let pins: &mut dyn Iterator<Item = Pinned> = match batch.len() <= FEW {
+            true => &mut batch.iter().map(|&block| Pinned::read(source, block, &ring)),
+            false => &mut Reader::new(source, &ring, &batch),
+        };
+        for (pin, extra) in pins.zip(extras) {
             check_for_interrupts();
             inject::point("inspect_page", pin.block());
             each(pin, extra);
