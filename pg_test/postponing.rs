@@ -122,6 +122,22 @@ fn a_page_that_is_pinned_at_reap_keeps_its_dead_tuples_and_holds_relfrozenxid() 
 }
 
 #[test]
+fn a_page_that_is_pinned_for_a_moment_at_reap_is_pruned() {
+    let (cluster, db) = start(&BLOATED.replace("pad text)", "pad text) WITH (fillfactor = 50)"));
+    let [indexes_done, pinned] = ["indexes_done", "reap_pinned"].map(|point| db.pause_at(point));
+    let run = db.spawn_vacuum(COMPLETE);
+    indexes_done.reached();
+    let cursor = cluster.connect().open_cursor("SELECT id FROM t WHERE ctid = '(100,1)'");
+    indexes_done.release();
+    pinned.reached();
+    cursor.run("COMMIT");
+    pinned.release();
+    run.row();
+    assert_eq!((db.stored("t"), db.stubs("t")), (6400, 0));
+    db.assert_sound("t");
+}
+
+#[test]
 fn a_noted_tuple_that_is_alive_at_reap_is_an_error() {
     let (cluster, db) = start(&format!("{BLOATED}; CREATE EXTENSION pg_surgery"));
     let pause = db.pause_at("indexes_done");

@@ -12,6 +12,7 @@ use crate::engine::team::totals::StepCounts;
 use crate::pg::heap::prune::{Pruner, Surveyed};
 use crate::pg::heap::reapable::Reapable;
 use crate::pg::heap::visibility_map::MapPin;
+use crate::pg::process::throttle::{Awaiting, nap};
 use crate::pg::process::watch::Stop;
 use crate::pg::runtime::error::{Error, Place};
 use crate::pg::runtime::inject;
@@ -19,6 +20,12 @@ use crate::pg::storage::buffer::Writable;
 use crate::pg::storage::reader::Reader;
 use model::layout::dead_set::DeadSet;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+/// A page that stays unpruned has lost its index entries, so the next run's search falls short. It is
+/// worth outwaiting a process that is only writing the page out, but not a cursor.
+const PIN_TRIES: u32 = 5;
+const PIN_RETRY: Duration = Duration::from_millis(2);
 
 pub fn lead(leader: &mut Leader, proof: Reapable) -> Result<(), Stop> {
     let (shared, (stubs, pages)) = (leader.me.shared, leader.round());
@@ -74,12 +81,16 @@ pub fn reap_ranges(
             }
             let _place = Place(|| format!("While reaping block {block} of {}.", heap.name()));
             map.pin(block);
-            let pruned = prunes.then(|| pin.try_cleanup()).flatten().map(|page| {
-                let mut page = pruner.survey(page);
+            let pruned = (0..if prunes { PIN_TRIES } else { 0 }).find_map(|tries| {
+                if tries > 0 {
+                    inject::point("reap_pinned", block);
+                    nap(PIN_RETRY, Awaiting::BufferPin);
+                }
+                let mut page = pruner.survey(pin.try_cleanup()?);
                 let pruned = page.prune_and_freeze();
                 step_counts.scan_counts.removed += u64::from(pruned.removed);
                 step_counts.scan_counts.frozen += u64::from(pruned.frozen);
-                free(me, page, &map, (dead, proof), step_counts)
+                Some(free(me, page, &map, (dead, proof), step_counts))
             });
             let bytes = pruned.unwrap_or_else(|| {
                 free(me, pruner.survey(pin.exclusive()), &map, (dead, proof), step_counts)

@@ -34,6 +34,7 @@ const NAMES: &[&str] = &[
     "postpone_all",
     "pruned",
     "reap_page",
+    "reap_pinned",
     "relstats",
     "scan_done",
     "scan_page",
