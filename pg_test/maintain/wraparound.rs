@@ -2,8 +2,8 @@
 
 use super::databases::add_databases;
 use super::obstacles::evict;
-use super::{bloated, last_job};
-use crate::support::{Cluster, Session};
+use super::{bloated, last_job, last_run};
+use crate::support::{BLOATED, Cluster, Session};
 
 /// Past the forced age. Autovacuum does not come for it until the server recomputes its limits.
 const OLD: &str = "((txid_current() + 4000000000) % 4294967296)::text::xid";
@@ -35,6 +35,27 @@ fn datfrozenxid_advances_before_the_job_waits_for_a_locked_table() {
     holder.run("COMMIT");
     job.rows();
     assert_eq!(db.stored("young"), 0);
+}
+
+#[test]
+fn without_a_budget_an_old_table_and_datfrozenxid_come_before_a_table_that_has_waited() {
+    let (_cluster, db) = bloated(&[], &[]);
+    db.run(&format!("{BLOATED}; CREATE TABLE small AS SELECT 1; DELETE FROM small"));
+    let (pause, watcher) = (db.pause_at("index"), db.another());
+    for _ in 0..2 {
+        db.run("CALL vacuum_ext.maintain('0.7 s', '{t, small}', and_analyze => false)");
+    }
+    db.run("CREATE TABLE aged AS SELECT 1");
+    db.run(&format!("UPDATE pg_class SET relfrozenxid = {OLD} WHERE relname = 'aged'"));
+    make_database_old(&db);
+    let job =
+        db.spawn("CALL vacuum_ext.maintain(tables => '{t, small, aged}', strategy => 'complete')");
+    watcher.wait_until(
+        "SELECT age(datfrozenxid) < 100000 FROM pg_database WHERE datname = 'postgres'",
+    );
+    drop(pause);
+    job.rows();
+    assert_eq!(last_run(&db), ["aged done", "small done", "t done"]);
 }
 
 #[test]

@@ -73,8 +73,14 @@ impl Schedule {
         let sites = 0..self.crew.sites.len();
         self.work_off(sites.map(|site| Item::new(site, Task::Select(selection.clone()))));
         self.tally.end_survey();
-        let turns = self.first_turns();
-        self.work_off(turns);
+        // Without a budget no table can lose its turn, so nothing need delay a rescue from wraparound.
+        let has_budget = self.crew.job.orders.request.time_left().is_some();
+        let is_rescued = |(_, due): &(usize, Due)| !has_budget && due.advice.age.share >= 1.0;
+        let (old, rest) = std::mem::take(&mut self.later).into_iter().partition(is_rescued);
+        let [old, rest] = [old, rest].map(|found| self.first_turns(found, has_budget));
+        self.work_off(old);
+        self.update_horizons(|_| false);
+        self.work_off(rest);
         // Somebody else may have frozen an old database's tables, and not have got this far.
         self.update_horizons(|site| site.is_here || site.database.is_past_forced_age());
         self.tally.forget_unseen_parents();
@@ -138,8 +144,7 @@ impl Schedule {
         self.crew.queue.front().is_some_and(is_promoted)
     }
 
-    fn first_turns(&mut self) -> Vec<Item> {
-        let has_budget = self.crew.job.orders.request.time_left().is_some();
+    fn first_turns(&mut self, found: Vec<(usize, Due)>, has_budget: bool) -> Vec<Item> {
         let waits = OWN.each(Waits::read);
         let claim = |(site, Due { target, advice, .. }): &(usize, Due)| Claim {
             database: *site,
@@ -149,8 +154,8 @@ impl Schedule {
             waited: waits.of(self.crew.sites[*site].database.oid, target.oid),
             is_past_forced_age: advice.age.share >= 1.0,
         };
-        let places = queue::order(&Vec::from_iter(self.later.iter().map(claim)), self.jobs);
-        let mut found: Vec<_> = self.later.drain(..).map(Some).collect();
+        let places = queue::order(&Vec::from_iter(found.iter().map(claim)), self.jobs);
+        let mut found: Vec<_> = found.into_iter().map(Some).collect();
         let mut items = Vec::new();
         let mut parents = self.parent_tasks();
         for place in places {
