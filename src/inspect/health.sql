@@ -11,9 +11,10 @@ WITH counter (check_name, ids, forced, failsafe, own_option) AS (
     LATERAL (SELECT current_setting(own_option)::int8) AS unlowered (setting)
 ), oldest_table AS (
     -- A table can lower its forced age, so the oldest is the one that is furthest through its own.
-    SELECT check_name, oldest.*
+    -- Only that one is named, since a name costs several catalog lookups.
+    SELECT check_name, oldest.oid::regclass::text AS name, oldest.*
     FROM counter, LATERAL (
-        SELECT oid::regclass::text AS name, relpersistence = 't' AS is_temporary, age, own_forced
+        SELECT oid, relpersistence = 't' AS is_temporary, age, own_forced
         FROM pg_class, LATERAL (SELECT
             CASE check_name WHEN 'xid_age' THEN age(relfrozenxid) ELSE mxid_age(relminmxid) END,
             CASE WHEN reloptions IS NULL THEN forced ELSE least(forced, (
