@@ -147,3 +147,20 @@ fn more_pinned_pages_than_can_be_put_off_are_waited_for_in_place() {
     assert_eq!((db.map_bits("t"), db.entries("t_k")), ((240, 240), 6400));
     db.assert_sound("t");
 }
+
+#[test]
+fn a_page_that_is_pinned_for_a_moment_is_pruned_at_the_end() {
+    let cluster = Cluster::start();
+    let db = cluster.connect();
+    // A query does not prune a page that has room.
+    db.run(&BLOATED.replace("pad text)", "pad text) WITH (fillfactor = 50)"));
+    let cursor = cluster.connect().open_cursor("SELECT id FROM t WHERE ctid = '(100,1)'");
+    let pause = db.pause_at("scan_page@200");
+    let run = db.spawn_vacuum("'t', workers => 0, strategy => 'complete'");
+    pause.reached();
+    cursor.run("COMMIT");
+    pause.release();
+    assert_eq!(run.row().int("tuples_removed"), 3200);
+    assert_eq!((db.stored("t"), db.stubs("t")), (6400, 0));
+    db.assert_sound("t");
+}

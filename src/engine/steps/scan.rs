@@ -2,7 +2,7 @@
 //!
 //! Stands in for `lazy_scan_heap`.
 
-use super::scanner::Scanner;
+use super::scanner::{Scanner, Work};
 use crate::engine::team::participant::Participant;
 use crate::engine::team::run::Leader;
 use crate::engine::team::step::Step;
@@ -82,7 +82,7 @@ pub fn scan_ranges(me: &Participant, dead: DeadSet, step_counts: &mut StepCounts
             let block = pin.block();
             inject::point("scan_page", block);
             let handled = !me.is_halted()
-                && (scanner.page(&mut pin)
+                && (scanner.page(&mut pin, Work::AlsoPruning)
                     || control.deferred.update(|deferred| deferred.push(block))
                     || insist(me, &mut scanner, &mut pin));
             if !handled {
@@ -108,7 +108,7 @@ fn scan_deferred(me: &Participant, dead: DeadSet, waits: bool, step_counts: &mut
             if !scanner.reserve(dead, GROUP_BLOCKS) {
                 break 'tries;
             }
-            if scanner.page(&mut Pinned::read(me.heap, block, &me.ring)) {
+            if scanner.page(&mut Pinned::read(me.heap, block, &me.ring), Work::Freezing) {
                 deferred.update(|deferred| deferred.remove(block));
             }
         }
@@ -124,7 +124,7 @@ fn scan_deferred(me: &Participant, dead: DeadSet, waits: bool, step_counts: &mut
 /// Tries until the page is done or the run halts.
 fn insist(me: &Participant, scanner: &mut Scanner, pin: &mut Pinned<ReadWrite>) -> bool {
     let mut tries = 0;
-    while !scanner.page(pin) {
+    while !scanner.page(pin, Work::Freezing) {
         tries += 1;
         if !wait_to_retry(me, pin.block(), tries) {
             return false;

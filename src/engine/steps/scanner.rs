@@ -60,9 +60,10 @@ impl<'a> Scanner<'a> {
         step_counts.scan_counts = self.scan_counts;
     }
 
-    /// False if the page must be frozen and somebody else has it pinned. Nothing is counted then.
-    pub fn page(&mut self, pin: &mut Pinned<ReadWrite>) -> bool {
-        let is_done = self.visit(pin);
+    /// False if somebody else has the page pinned, and it has what `waits_for` names. Nothing is
+    /// counted then.
+    pub fn page(&mut self, pin: &mut Pinned<ReadWrite>, waits_for: Work) -> bool {
+        let is_done = self.visit(pin, waits_for);
         if is_done {
             self.count(pin.block());
         }
@@ -73,16 +74,18 @@ impl<'a> Scanner<'a> {
     /// is all-frozen afterwards.
     pub fn freeze(&mut self, pin: &mut Pinned<ReadWrite>) -> bool {
         self.scan_counts.eager_pages += 1;
-        self.visit(pin) && self.pruner.last_survey().all_frozen()
+        self.visit(pin, Work::Freezing) && self.pruner.last_survey().all_frozen()
     }
 
-    fn visit(&mut self, pin: &mut Pinned<ReadWrite>) -> bool {
+    fn visit(&mut self, pin: &mut Pinned<ReadWrite>, waits_for: Work) -> bool {
         self.is_postponed = false;
         let (block, heap) = (pin.block(), self.me.heap);
         let _place = Place(|| format!("While scanning block {block} of {}.", heap.name()));
         self.map.pin(block);
         let space = pin.try_cleanup().map(|page| Some(self.clean(page)));
-        let Some(space) = space.unwrap_or_else(|| self.observe(pin.share())) else { return false };
+        let Some(space) = space.unwrap_or_else(|| self.observe(pin.share(), waits_for)) else {
+            return false;
+        };
         match space {
             // Somebody may be about to use the page, and has then recorded it already.
             Space::Unused if heap.recorded_free_space(block) > 0 => {}
@@ -124,12 +127,13 @@ impl<'a> Scanner<'a> {
     }
 
     /// Without the cleanup lock the page can only be counted, and its stubs collected.
-    fn observe(&mut self, page: Locked<Shared>) -> Option<Space> {
+    fn observe(&mut self, page: Locked<Shared>, waits_for: Work) -> Option<Space> {
         let (params, surveyed) = (self.me.shared.params, self.pruner.survey(page));
         let (found, page) = (surveyed.survey().found, surveyed.locked());
         let too_old =
             [found.horizon, found.dead_horizon].map(|ids| ids.precedes(params.cutoffs.freeze));
-        if params.aggressive && too_old.contains(&true) {
+        let is_prunable = waits_for == Work::AlsoPruning && !surveyed.survey().dead.is_empty();
+        if is_prunable || (params.aggressive && too_old.contains(&true)) {
             return None;
         }
         Some(if page.page().is_new() { Space::Unused } else { Space::Free(page.free_space()) })
@@ -170,6 +174,15 @@ impl<'a> Scanner<'a> {
             }
         }
     }
+}
+
+/// What makes a pinned page worth another try.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Work {
+    /// That which an aggressive run must do.
+    Freezing,
+    /// Once for each page. The pin may be that of our own worker, which is writing the page out.
+    AlsoPruning,
 }
 
 enum Space {
