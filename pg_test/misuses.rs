@@ -9,9 +9,9 @@ use crate::pg::heap::prune::Pruner;
 use crate::pg::heap::reapable::{Reapable, Receipt};
 use crate::pg::heap::visibility_map::MapPin;
 use crate::pg::heap::{Heap, VacuumHeap};
+use crate::pg::index::btree::{Btree, Scratch};
 use crate::pg::index::search::{Search, Searched};
 use crate::pg::index::{Index, Stats};
-use crate::pg::index::btree::{Btree, Scratch};
 use crate::pg::process::parallel::Layout;
 use crate::pg::process::pointer_free::pointer_free;
 use crate::pg::runtime::memory::in_scratch_memory;
@@ -37,7 +37,7 @@ fn reap_before_the_indexes(
 
 fn trust_a_search_without_its_count(tree: Btree, dead: DeadSet, ring: &Ring, stats: &Stats) {
     Searched(tree, dead).receipt(stats); //~ E0423
-    Search::new(tree, dead).finish(ring).unwrap().receipt(stats);
+    Search::new(tree, dead).unwrap().finish(ring).unwrap().receipt(stats);
 }
 
 fn apply_a_survey_to_another_page(

@@ -157,12 +157,14 @@ proptest! {
 }
 
 #[test]
-fn most_of_a_long_run_is_asked_for_ahead_in_either_direction() {
-    for sign in [1, -1] {
+fn most_of_a_long_run_is_asked_for_ahead_unless_its_blocks_ascend() {
+    let [ascending, descending] = [1, -1].map(|sign| {
         let mut index =
             Index::new(ordered_by(|_| 0, |row| i64::from(row) * sign), |row| row < 40_000);
         assert!(index.search(false).0);
-        assert!(index.prefetched.intersection(&index.visited).count() > 750);
         assert!(index.prefetched.difference(&index.visited).count() <= MOST_AHEAD);
-    }
+        index.prefetched.intersection(&index.visited).count()
+    });
+    assert!(ascending < 50, "the kernel reads those ahead by itself");
+    assert!(descending > 750);
 }
