@@ -195,6 +195,8 @@ impl Round<'_> {
             Err(error) => {
                 let expected = [CANCELLED, TERMINATED, LOST].contains(&&*error.code)
                     || error.message.contains("injected error")
+                    // The other session's shrink rebuilds an index, and waits for this snapshot.
+                    || error.code == LOCK_TIMEOUT && error.message.contains("whose holder waits")
                     // Another shrink's rebuild was ended since this one looked.
                     || error.code == "55000" && error.message.contains("_ccnew")
                     // A worker was terminated before it could say so.
