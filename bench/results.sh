@@ -49,8 +49,7 @@ record() {
 # Takes a case, a measure, the names of two arrays of paired figures, and perhaps a goal.
 record_pairs() {
     local -n core_figures=$3 our_figures=$4
-    local i ratios=()
-    for i in "${!core_figures[@]}"; do ratios+=("$(calc "${core_figures[i]} / ${our_figures[i]}")"); done
-    record "$1" "$2" "$(median "${core_figures[@]}")" "$(median "${our_figures[@]}")" \
-        "$(median "${ratios[@]}")" "${5:-}"
+    local core ours
+    core=$(median "${core_figures[@]}") ours=$(median "${our_figures[@]}")
+    record "$1" "$2" "$core" "$ours" "$(calc "$core / $ours")" "${5:-}"
 }
