@@ -67,6 +67,35 @@ fn a_migration_is_not_the_victim_when_we_wait_for_its_index_or_its_grant() {
     }
 }
 
+/// Our wait begins between two slow ticks of our timer, and so does the migration's look.
+#[test]
+fn a_migration_is_not_the_victim_when_an_analysis_comes_to_wait_just_before_its_look() {
+    let (_cluster, db) = start(&format!(
+        "CREATE FUNCTION held(int) RETURNS int IMMUTABLE LANGUAGE plpgsql
+             AS $$ BEGIN PERFORM pg_advisory_xact_lock_shared(1); RETURN $1; END $$;
+         {NEEDS_ONLY_ANALYZE}; CREATE INDEX ON t (held(k))"
+    ));
+    let (migration, pause) = (db.another(), db.another());
+    for session in [&db, &migration] {
+        session.run("SET deadlock_timeout = 1150");
+    }
+    migration.run("BEGIN; GRANT SELECT ON t TO PUBLIC");
+    pause.run("SELECT pg_advisory_lock(1)");
+    let job = db.spawn("CALL vacuum_ext.maintain(tables => '{t}', yield_to_locks => false)");
+    pause.wait_until_blocked(&db);
+    let alter = migration.spawn("ALTER TABLE t ADD extra int");
+    pause.wait_until_blocked(&migration);
+    pause.run(&format!(
+        "SELECT pg_sleep_until(waitstart + '1 s') FROM pg_locks WHERE pid = {} AND NOT granted;
+         SELECT pg_advisory_unlock(1)",
+        migration.pid
+    ));
+    alter.rows();
+    migration.run("COMMIT");
+    job.rows();
+    assert_eq!(db.last_of("t").text("outcome"), "locked");
+}
+
 #[test]
 fn lock_timeout_covers_indexes_partitions_and_catalog_rows() {
     let partitioned = "CREATE TABLE t (id int) PARTITION BY LIST (id);

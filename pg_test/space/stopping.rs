@@ -138,6 +138,34 @@ fn a_stopped_rebuild_leaves_no_invalid_index_for_good() {
     assert_finishes(&db);
 }
 
+/// The rebuild would come to wait for the snapshot of the `ALTER`, but not for that of the `VACUUM`.
+#[test]
+fn a_rebuild_that_may_not_yield_still_ends_before_a_deadlock() {
+    for (statement, outcome) in
+        [("ALTER TABLE t ALTER n SET STATISTICS 5", "yielded"), ("VACUUM t", "done")]
+    {
+        let (_cluster, db) = start(&[], &[SPARSE, "CALL vacuum_ext.shrink('t', reindex => false)"]);
+        let (writer, other) = (db.another(), db.another());
+        writer.run("BEGIN; LOCK t IN ROW EXCLUSIVE MODE");
+        let run = db.spawn("CALL vacuum_ext.shrink('t', yield_to_locks => false)");
+        other.wait_until("SELECT phase ~ 'waiting for writers' FROM pg_stat_progress_create_index");
+        let pending = other.spawn(statement);
+        db.another().wait_until(&format!(
+            "SELECT state = 'idle' OR now() - query_start > '1 s' FROM pg_stat_activity
+             WHERE pid = {} AND query = '{statement}'",
+            other.pid
+        ));
+        writer.run("COMMIT");
+        pending.rows();
+        run.rows();
+        let last =
+            "SELECT outcome FROM vacuum_ext.history WHERE parent IS NULL ORDER BY run_id DESC";
+        assert_eq!(db.text(last), outcome);
+        assert_eq!(db.int(INVALID), 0);
+        assert_eq!(db.int("SELECT sum(deadlocks) FROM pg_stat_database"), 0);
+    }
+}
+
 #[test]
 fn an_invalid_index_that_cannot_be_dropped_now_is_announced() {
     let (_cluster, db) = start(&[], &[SPARSE, "CALL vacuum_ext.shrink('t', reindex => false)"]);

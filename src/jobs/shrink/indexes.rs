@@ -82,6 +82,7 @@ fn reindex(
     let held = [table, index.oid].map(|oid| (oid, Lock::Vacuum));
     inject::point("shrink_rebuild", 0);
     let watch = Watch::start(options.deadline, options.yield_to_locks, heap, held);
+    watch.yield_to_snapshots();
     let result = top_level
         .reindex((heap, index), |run| watch.interruptible(|| Wait::Yes.bound(Pace::Gentle, run)));
     let stop = watch.stop().filter(|_| result.as_ref().is_err_and(|error| watch.caused(error)));

@@ -4,6 +4,9 @@
 //! finds one. If we wait for the lock of a `CREATE INDEX CONCURRENTLY` and it later waits for our
 //! snapshot, our look is over and its own finds the cycle. So a timer has `ProcSleep` look again
 //! whenever the waits have changed, long before the other process does.
+//!
+//! Server code can also begin a wait of ours just before the other process looks. So the timer
+//! ticks as fast as it can while such a look is near.
 
 use super::proc_array;
 use super::throttle::{Awaiting, nap};
@@ -11,7 +14,7 @@ use crate::pg::compat;
 use crate::pg::runtime::ffi;
 use once_cell::sync::Lazy;
 use pgrx::pg_sys::{self, TimestampTz};
-use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicI32, AtomicI64, Ordering::Relaxed};
 use std::time::Duration;
 
 /// How often the timer looks at the waits.
@@ -23,6 +26,15 @@ pub enum Pace {
     Gentle = 200,
 }
 
+impl Pace {
+    /// Short enough to see every wait of another process well before its look.
+    pub(super) fn period_ms(self) -> i32 {
+        // SAFETY: reads a setting.
+        (unsafe { pg_sys::DeadlockTimeout } / 4).clamp(FASTEST_MS, self as i32)
+    }
+}
+
+const FASTEST_MS: i32 = 1;
 const FIRST_TICK_US: TimestampTz = 2_000;
 /// Another process's look that is due within this time could come before our first.
 const TOO_SOON: Duration = Duration::from_millis(30);
@@ -33,6 +45,8 @@ static TIMER: Lazy<ffi::TimeoutId::Type> = Lazy::new(|| {
 });
 /// A digest of the waits as they were at the last look.
 static LOOKED_AT: AtomicI64 = AtomicI64::new(0);
+/// The timer's period while no look is near.
+static PERIOD_MS: AtomicI32 = AtomicI32::new(FASTEST_MS);
 
 /// Runs `body`. A wait of its that is part of a deadlock ends in the server's error 40P01.
 pub fn as_victim<R>(pace: Pace, body: impl FnOnce() -> R) -> R {
@@ -52,10 +66,11 @@ pub fn as_victim<R>(pace: Pace, body: impl FnOnce() -> R) -> R {
     let timer = *TIMER;
     // SAFETY: reads a setting.
     let _disarm = Disarm { timer, log_lock_waits: unsafe { pg_sys::log_lock_waits } };
+    PERIOD_MS.store(pace.period_ms(), Relaxed);
     // SAFETY: the timer is registered.
     unsafe {
         let first = pg_sys::GetCurrentTimestamp() + FIRST_TICK_US;
-        ffi::guarded(|| ffi::enable_timeout_every(timer, first, pace as i32));
+        ffi::guarded(|| ffi::enable_timeout_every(timer, first, pace.period_ms()));
     }
     body()
 }
@@ -95,7 +110,28 @@ fn waits() -> impl Iterator<Item = Wait> {
     })
 }
 
+/// Busy servers always have waits for rows. Those matter only if somebody waits for a table too.
+fn next_period_ms() -> i32 {
+    let period = PERIOD_MS.load(Relaxed);
+    let near = -2000 * i64::from(period)..TOO_SOON.as_micros() as i64;
+    let others = || waits().filter(|wait| !wait.is_ours);
+    let is_for_table =
+        |wait: Wait| u32::from(wait.lock.locktag_type) == pg_sys::LockTagType::LOCKTAG_RELATION;
+    let is_urgent =
+        others().any(is_for_table) && others().any(|wait| near.contains(&wait.overdue_us()));
+    if is_urgent { FASTEST_MS } else { period }
+}
+
 unsafe extern "C-unwind" fn on_timer() {
+    look_if_due();
+    // The period counts from the end of our work, or a slow tick would leave no time for the look.
+    let period = next_period_ms();
+    // SAFETY: the server calls us only while no other code is changing its timers, and it has
+    // taken this one off its list. Afterwards it adds the period to the time that we give here.
+    unsafe { ffi::enable_timeout_every(*TIMER, ffi::GetCurrentTimestamp(), period) };
+}
+
+fn look_if_due() {
     let Some(ours) = waits().find(|wait| wait.is_ours) else { return };
     // A look cancels an autovacuum that is in our way, so take one only if a cycle is possible.
     // SAFETY: we are asleep in `ProcSleep`, which leaves the table of locks alone.

@@ -4,6 +4,7 @@
 //! therefore cancels the statement, and `Watch::caused` tells that error from a user's cancel.
 //! Both set the same flag, so the signal of a user's cancel is noted on its way to the server.
 
+use super::deadlock::Pace;
 use super::lock::Lock;
 use super::{lock_tag, proc_array};
 use crate::pg::catalog::Class;
@@ -42,6 +43,7 @@ struct State {
     locks: Vec<(u32, pg_sys::LOCKMODE)>,
     database: u32,
     yields: AtomicBool,
+    yields_to_snapshots: AtomicBool,
     waiter: AtomicI32,
     interruptible: AtomicBool,
     /// By the timer.
@@ -64,9 +66,13 @@ pub fn has_passed(deadline: Instant) -> bool {
 }
 
 impl State {
+    fn may_yield(&self) -> bool {
+        self.yields.load(SeqCst) || self.yields_to_snapshots.load(SeqCst)
+    }
+
     fn stop(&self) -> Option<Stop> {
         let waiter = self.waiter.load(SeqCst);
-        if waiter != 0 && self.yields.load(SeqCst) {
+        if waiter != 0 && self.may_yield() {
             return Some(Stop::Waiter(waiter));
         }
         self.deadline.is_some_and(has_passed).then_some(Stop::Deadline)
@@ -87,7 +93,12 @@ impl State {
                     .iter()
                     .any(|&(oid, least)| oid == tag.locktag_field2 && mode >= least);
             let is_autovacuum = u32::from(flags) & pg_sys::PROC_IS_AUTOVACUUM != 0;
-            (is_ours && !is_autovacuum).then(|| (&raw const (*process).pid).read_volatile())
+            // As `WaitForOlderSnapshots` counts them.
+            let has_snapshot = (&raw const (*process).xmin).read_volatile()
+                != pg_sys::InvalidTransactionId
+                && u32::from(flags) & pg_sys::PROC_IN_VACUUM == 0;
+            let counts = !is_autovacuum && (has_snapshot || self.yields.load(SeqCst));
+            (is_ours && counts).then(|| (&raw const (*process).pid).read_volatile())
         })
     }
 }
@@ -130,7 +141,7 @@ unsafe extern "C" fn on_signal(signal: c_int) {
 unsafe extern "C-unwind" fn on_timer() {
     // SAFETY: the pointer is cleared before its state is freed, by the code that we interrupt.
     let Some(state) = (unsafe { WATCHED.load(SeqCst).as_ref() }) else { return };
-    if let Some(pid) = state.yields.load(SeqCst).then(|| state.find_waiter()).flatten() {
+    if let Some(pid) = state.may_yield().then(|| state.find_waiter()).flatten() {
         state.waiter.store(pid, SeqCst);
     }
     // SAFETY: these flags are made to be set by signal handlers. The server sets our latch.
@@ -169,6 +180,7 @@ impl Watch {
             locks: held.map(|(oid, lock)| (oid.to_u32(), lock.weakest_conflict())).collect(),
             database: lock_tag::relation(heap).locktag_field1,
             yields: AtomicBool::new(yields),
+            yields_to_snapshots: AtomicBool::new(false),
             waiter: AtomicI32::new(0),
             interruptible: AtomicBool::new(false),
             cancelled: AtomicBool::new(false),
@@ -177,12 +189,19 @@ impl Watch {
         });
         let watch = Self { state };
         if watch.can_stop() {
-            watch.arm();
+            watch.arm(PERIOD_MS);
         }
         watch
     }
 
-    fn arm(&self) {
+    /// For work that will wait for older snapshots. A backend that waits for us with one means a
+    /// deadlock then, so it stops the work now, and before that backend's own look.
+    pub fn yield_to_snapshots(&self) {
+        self.state.yields_to_snapshots.store(true, SeqCst);
+        self.arm(Pace::Gentle.period_ms());
+    }
+
+    fn arm(&self, period_ms: i32) {
         let (timer, servers) = (*TIMER, self.state.on_signal);
         WATCHED.store(std::rc::Rc::as_ptr(&self.state).cast_mut(), SeqCst);
         if ![libc::SIG_DFL, libc::SIG_IGN].contains(&servers.sa_sigaction) {
@@ -193,16 +212,16 @@ impl Watch {
         // One of the ticks comes just after the deadline.
         let left = self.state.deadline.map(|at| at.saturating_duration_since(Instant::now()));
         let first_ms =
-            left.map_or(PERIOD_MS, |left| (left.as_millis() % PERIOD_MS as u128) as i32 + 2);
+            left.map_or(period_ms, |left| (left.as_millis() % period_ms as u128) as i32 + 2);
         // SAFETY: the timer is registered, and `drop` disables it.
         unsafe {
             let first = pg_sys::GetCurrentTimestamp() + i64::from(first_ms) * 1000;
-            ffi::guarded(|| ffi::enable_timeout_every(timer, first, PERIOD_MS));
+            ffi::guarded(|| ffi::enable_timeout_every(timer, first, period_ms));
         }
     }
 
     pub fn can_stop(&self) -> bool {
-        self.state.deadline.is_some() || self.state.yields.load(SeqCst)
+        self.state.deadline.is_some() || self.state.may_yield()
     }
 
     pub fn stop(&self) -> Option<Stop> {
