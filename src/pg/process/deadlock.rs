@@ -43,8 +43,9 @@ static TIMER: Lazy<ffi::TimeoutId::Type> = Lazy::new(|| {
     // SAFETY: the handler is safe to run in a signal.
     unsafe { ffi::guarded(|| ffi::RegisterTimeout(ffi::TimeoutId::USER_TIMEOUT, Some(on_timer))) }
 });
-/// A digest of the waits as they were at the last look.
-static LOOKED_AT: AtomicI64 = AtomicI64::new(0);
+/// Digests of the waits at the last two looks. Each state of them gets two, because `ProcSleep`
+/// forgets a request that comes while it ends a look.
+static LOOKED_AT: [AtomicI64; 2] = [const { AtomicI64::new(0) }; 2];
 /// The timer's period while no look is near.
 static PERIOD_MS: AtomicI32 = AtomicI32::new(FASTEST_MS);
 
@@ -110,13 +111,18 @@ fn waits() -> impl Iterator<Item = Wait> {
     })
 }
 
-/// Busy servers always have waits for rows. Those matter only if somebody waits for a table too.
+/// Fast ticks cut the throttle's sleeps short, and busy servers always have waits for rows. So
+/// those count only if somebody waits for a table of this database too.
 fn next_period_ms() -> i32 {
     let period = PERIOD_MS.load(Relaxed);
     let near = -2000 * i64::from(period)..TOO_SOON.as_micros() as i64;
     let others = || waits().filter(|wait| !wait.is_ours);
-    let is_for_table =
-        |wait: Wait| u32::from(wait.lock.locktag_type) == pg_sys::LockTagType::LOCKTAG_RELATION;
+    // SAFETY: a variable of this process.
+    let database = unsafe { pg_sys::MyDatabaseId }.to_u32();
+    let is_for_table = |wait: Wait| {
+        u32::from(wait.lock.locktag_type) == pg_sys::LockTagType::LOCKTAG_RELATION
+            && wait.lock.locktag_field1 == database
+    };
     let is_urgent =
         others().any(is_for_table) && others().any(|wait| near.contains(&wait.overdue_us()));
     if is_urgent { FASTEST_MS } else { period }
@@ -137,7 +143,12 @@ fn look_if_due() {
     // SAFETY: we are asleep in `ProcSleep`, which leaves the table of locks alone.
     let is_for_us = |wait: Wait| !wait.is_ours && unsafe { compat::holds_lock(&wait.lock) };
     let digest = waits().fold(0i64, |digest, wait| digest.rotate_left(7) ^ wait.since);
-    let looks = waits().any(is_for_us) && LOOKED_AT.swap(digest, Relaxed) != digest;
+    let [last, earlier] = &LOOKED_AT;
+    let is_new = || {
+        let previous = last.swap(digest, Relaxed);
+        [earlier.swap(previous, Relaxed), previous] != [digest; 2]
+    };
+    let looks = waits().any(is_for_us) && is_new();
     // SAFETY: a variable of this process, and the handler of the server's own timer.
     unsafe {
         // Once it has looked, `ProcSleep` logs that it is still waiting at every wake-up.
