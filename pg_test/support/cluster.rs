@@ -248,9 +248,15 @@ impl Drop for Cluster {
         let _ = fs::remove_dir_all(&self.directory);
         if std::thread::panicking() {
             // A failed assertion's backtrace would push the assertion itself out of sight.
-            let lines: Vec<_> = log.lines().filter(|line| !line.contains(")[0x")).collect();
+            let (frames, lines): (Vec<_>, Vec<_>) =
+                log.lines().partition(|line| line.contains(")[0x"));
             let tail = &lines[lines.len().saturating_sub(40)..];
             eprintln!("The server's log ends:\n{}", tail.join("\n"));
+            // The cluster is gone, so nothing else can explain an abort.
+            let traps: Vec<_> = lines.iter().copied().filter(|l| l.starts_with("TRAP")).collect();
+            if !traps.is_empty() {
+                eprintln!("{}\n{}", traps.join("\n"), frames.join("\n"));
+            }
         } else if let Some(alarm) = self.alarms.iter().find(|alarm| log.contains(**alarm)) {
             panic!("the server logged {alarm:?}:\n{log}");
         }
