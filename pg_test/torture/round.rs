@@ -195,8 +195,7 @@ impl Round<'_> {
             Err(error) => {
                 let expected = [CANCELLED, TERMINATED, LOST].contains(&&*error.code)
                     || error.message.contains("injected error")
-                    // The other session's shrink rebuilds an index, and waits for this snapshot.
-                    || error.code == LOCK_TIMEOUT && error.message.contains("whose holder waits")
+                    || gave_way(&error)
                     // Another shrink's rebuild was ended since this one looked.
                     || error.code == "55000" && error.message.contains("_ccnew")
                     // A worker was terminated before it could say so.
@@ -256,7 +255,12 @@ impl Round<'_> {
             let settings = choices::settings(dice, &fault);
             db.try_run(&settings)
                 .and_then(|_| db.try_run(&sql))
-                .is_err_and(|error| self.excuse(&sql, &error, false).is_none())
+                .is_err_and(|error| self.excuse(&sql, &error, gave_way(&error)).is_none())
         })
     }
+}
+
+/// Another session's shrink rebuilds an index, and waits for the snapshot of this `SELECT`.
+fn gave_way(error: &Message) -> bool {
+    error.code == LOCK_TIMEOUT && error.message.contains("whose holder waits")
 }
