@@ -38,7 +38,7 @@ test-upstream: ## Run PostgreSQL's own suites with VACUUM intercepted, on 15-ass
 	@scripts/test-upstream
 test-install: ## Install and remove the Debian package (uses sudo), and install from a clone
 	@scripts/test-install
-test-update: ## Build 0.1.0, use it, and update it to this version
+test-update: ## Build each release, use it, and update it to this version
 	@scripts/test-update
 test-upgrade: ## Take a cluster and its history from 15 to 18 with pg_upgrade
 	@scripts/test-upgrade

@@ -110,7 +110,8 @@ fn a_role_sees_only_what_it_may_inspect_and_forges_nothing() {
     db.run(
         "CREATE ROLE ann LOGIN; CREATE ROLE bob LOGIN; DROP EXTENSION vacuum_ext;
          ALTER DEFAULT PRIVILEGES GRANT ALL ON TABLES TO ann, PUBLIC;
-         ALTER DEFAULT PRIVILEGES GRANT ALL ON SEQUENCES TO ann; CREATE EXTENSION vacuum_ext;
+         ALTER DEFAULT PRIVILEGES GRANT ALL ON SEQUENCES TO ann;
+         ALTER DEFAULT PRIVILEGES GRANT ALL ON FUNCTIONS TO ann; CREATE EXTENSION vacuum_ext;
          ALTER DEFAULT PRIVILEGES REVOKE ALL ON TABLES FROM ann, PUBLIC;
          CREATE TABLE t (a text); ALTER TABLE t OWNER TO ann;
          CREATE TABLE other (); CALL vacuum_ext.run('other')",
@@ -121,7 +122,7 @@ fn a_role_sees_only_what_it_may_inspect_and_forges_nothing() {
     for forgery in [
         "REFRESH MATERIALIZED VIEW vacuum_ext.state_rows WITH NO DATA",
         "SELECT * FROM vacuum_ext.rows_of('history_rows') AS kept (relid oid)",
-        "DELETE FROM vacuum_ext.saved_history",
+        "SELECT vacuum_ext.reset_history()",
         "SELECT * FROM vacuum_ext.history_rows",
         "SELECT setval('vacuum_ext.run_id', 1)",
     ] {
@@ -167,7 +168,7 @@ fn an_ordinary_role_dumps_and_restores_its_database_without_history() {
         assert!(dump.status.success(), "{dump:?}");
         String::from_utf8(dump.stdout).unwrap()
     };
-    assert!(!dump(&[]).contains("saved_") && !dump(&[]).contains("_rows"));
+    assert!(!dump(&[]).contains("_rows"));
     // The schema and the extension's comment are the superuser's to restore.
     let file = cluster.data().join("dump.sql");
     std::fs::write(&file, dump(&["--no-comments", "--exclude-schema=vacuum_ext"])).unwrap();

@@ -35,6 +35,14 @@ fn last_run(db: &Session) -> Vec<String> {
     )
 }
 
+/// Unlike `reset_history()`, this keeps what runs have left for the next.
+fn forget_history(db: &Session) {
+    db.run(
+        "REFRESH MATERIALIZED VIEW vacuum_ext.history_rows WITH NO DATA;
+         REFRESH MATERIALIZED VIEW vacuum_ext.history_rows",
+    );
+}
+
 fn last_job(db: &Session) -> Row {
     db.row("SELECT * FROM vacuum_ext.job_history ORDER BY run_id DESC")
 }
@@ -56,7 +64,8 @@ fn it_finds_bloat_without_statistics_worst_first_and_then_leaves_it_alone() {
     assert_eq!(db.column(analyzed), ["a", "b", "c"]);
     assert!(db.notices().is_empty());
 
-    db.run("TRUNCATE vacuum_ext.saved_history; CALL vacuum_ext.maintain()");
+    forget_history(&db);
+    db.run("CALL vacuum_ext.maintain()");
     assert!(last_run(&db).is_empty());
     db.assert_nothing_left();
     db.assert_sound("c");
@@ -123,7 +132,7 @@ fn patterns_work_as_in_psql_and_cover_partitions() {
         ("exclude => '{p, a*, pg_catalog.*}'", "\"A.b\" p2 s.hidden", 0),
         ("tables => '{}'", "", 1),
     ] {
-        db.run("TRUNCATE vacuum_ext.saved_history");
+        forget_history(&db);
         db.rows(&format!("CALL vacuum_ext.maintain({arguments}, disable_page_skipping => true)"));
         let mut tables = last_run(&db);
         tables.sort();
@@ -297,7 +306,7 @@ fn more_partitions_than_locks_are_taken_one_at_a_time() {
     db.burn_xids(32);
     assert_eq!(db.error("DO $$ BEGIN LOCK t; END $$").code, "53200");
     for call in ["maintain(tables => '{t}', and_analyze => false)", "run('t')"] {
-        db.run(&format!("TRUNCATE vacuum_ext.saved_history; CALL vacuum_ext.{call}"));
+        db.run(&format!("SELECT vacuum_ext.reset_history(); CALL vacuum_ext.{call}"));
         let done = "SELECT count(*) FROM vacuum_ext.history WHERE outcome = 'done' AND workers = 0";
         assert_eq!(db.int(done), 2500, "{call}");
         assert_eq!(db.int("SELECT sum(relallvisible) FROM pg_class WHERE relispartition"), 2500);

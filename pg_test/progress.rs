@@ -122,3 +122,40 @@ fn the_report_names_a_gin_index_that_takes_all_the_time() {
     assert!(report.text("reason").contains("index public.words took"), "{report:?}");
     assert_eq!([report.text("first"), report.text("next")], ["public.words", "public.t_pkey"]);
 }
+
+/// The view's own query, over made-up entries in place of the server's.
+#[test]
+fn the_view_reads_the_slots_of_a_shrink_and_of_its_rebuilds() {
+    let cluster = Cluster::start();
+    let db = cluster.connect();
+    db.run(
+        "CREATE TABLE entries AS SELECT '' AS command, * FROM pg_stat_get_progress_info('VACUUM');
+         CREATE FUNCTION made_up(text) RETURNS SETOF entries LANGUAGE sql
+             AS 'SELECT * FROM entries WHERE command = $1';
+         INSERT INTO entries (command, pid, param1, param17, param19)
+         SELECT 'VACUUM', phase, phase, x'766163657874'::bigint, permille
+         FROM (VALUES (6, 0), (7, 250), (8, -1), (9, 500)) given (phase, permille);
+         INSERT INTO entries (command, pid, param7, param18, param19, param20)
+         VALUES ('CREATE INDEX', 10, 77, 86400000000, 5, x'766163657874'::bigint),
+                ('CREATE INDEX', 11, 77, 0, 0, x'766163657874'::bigint),
+                ('CREATE INDEX', 12, 77, 0, 0, 0);
+         SET timezone = 'UTC'",
+    );
+    let query = db.text(
+        r"SELECT regexp_replace(rtrim(pg_get_viewdef('vacuum_ext.progress'), ';'),
+            'pg_stat_get_progress_info(\(.*?\)) (\w+)\(.*?\)', 'made_up\1 \2', 'g')",
+    );
+    let rows = db.column(&format!(
+        "SELECT concat_ws(' ', engine, phase, percent, bar, workers, eta, index, run_id, started_at::date)
+         FROM ({query}) progress ORDER BY pid"
+    ));
+    let expected = [
+        "vacuum_ext finish 100.0 ####################",
+        "vacuum_ext move 25.0 #####...............",
+        "vacuum_ext wait",
+        "vacuum_ext rebuild 50.0 ##########..........",
+        "vacuum_ext rebuild 77 5 2000-01-02",
+        "vacuum_ext rebuild 77",
+    ];
+    assert_eq!(rows, expected);
+}

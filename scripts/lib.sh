@@ -142,7 +142,9 @@ copy_source() {
 }
 
 # Cargo cannot tell the library that another copy of the source leaves in `target` from this one's.
-forget_builds() { env -C "$repo" cargo clean --quiet --profile dev --package vacuum_ext; }
+forget_builds() {
+    env -C "$repo" cargo clean --quiet --profile dev --package vacuum_ext --package vacuum_ext_model
+}
 
 # Copies a private server to a directory and puts the copy's programs first on PATH. What is
 # installed there disturbs no other run, and no other run disturbs it. Sets `staged_pg_config`.

@@ -69,28 +69,11 @@ CREATE UNIQUE INDEX history_rows_key ON vacuum_ext.history_rows (relid, number, 
 REFRESH MATERIALIZED VIEW vacuum_ext.history_rows;
 COMMENT ON MATERIALIZED VIEW vacuum_ext.history_rows IS 'Private: the rows behind vacuum_ext.history.';
 
--- TRUNCATE needs a table. These are unlogged so that they are not published, and have no columns
--- so that a DELETE which asks for only some rows is an error.
-CREATE UNLOGGED TABLE vacuum_ext.saved_state () USING heap;
-CREATE UNLOGGED TABLE vacuum_ext.saved_history () USING heap;
-
-CREATE FUNCTION vacuum_ext.empty_rows() RETURNS trigger
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-BEGIN
-    EXECUTE format('REFRESH MATERIALIZED VIEW vacuum_ext.%I WITH NO DATA', TG_ARGV[0]);
-    EXECUTE format('REFRESH MATERIALIZED VIEW vacuum_ext.%I', TG_ARGV[0]);
-    RETURN NULL;
-END $$;
-COMMENT ON FUNCTION vacuum_ext.empty_rows IS 'Private: empties a materialized view of the extension.';
-
-CREATE TRIGGER empty_rows AFTER DELETE OR TRUNCATE ON vacuum_ext.saved_state
-EXECUTE FUNCTION vacuum_ext.empty_rows('state_rows');
-COMMENT ON TABLE vacuum_ext.saved_state IS
-    'TRUNCATE or DELETE on this table forgets what earlier runs left for the next, which is safe.';
-
-CREATE TRIGGER empty_rows AFTER DELETE OR TRUNCATE ON vacuum_ext.saved_history
-EXECUTE FUNCTION vacuum_ext.empty_rows('history_rows');
-COMMENT ON TABLE vacuum_ext.saved_history IS 'TRUNCATE or DELETE on this table empties vacuum_ext.history.';
+CREATE FUNCTION vacuum_ext.reset_history() RETURNS void
+LANGUAGE c VOLATILE PARALLEL UNSAFE
+AS 'MODULE_PATHNAME', 'vacuum_ext_reset_history';
+COMMENT ON FUNCTION vacuum_ext.reset_history IS
+    'Empties history and job_history, and forgets what earlier runs left for the next.';
 
 -- ALTER DEFAULT PRIVILEGES must not open what is private.
 DO $$
@@ -100,14 +83,14 @@ BEGIN
     FOR granted IN
         SELECT 'TABLE' AS kind, c.oid::pg_catalog.regclass::pg_catalog.text AS name, a.grantee
         FROM pg_catalog.pg_class c, pg_catalog.aclexplode(c.relacl) a
-        WHERE c.oid OPERATOR(pg_catalog.=) ANY ('{vacuum_ext.run_id, vacuum_ext.state_rows, vacuum_ext.history_rows,
-                vacuum_ext.saved_state, vacuum_ext.saved_history}'::pg_catalog.regclass[])
+        WHERE c.oid OPERATOR(pg_catalog.=) ANY (
+                '{vacuum_ext.run_id, vacuum_ext.state_rows, vacuum_ext.history_rows}'::pg_catalog.regclass[])
             AND a.grantee OPERATOR(pg_catalog.<>) c.relowner
         UNION
         SELECT 'FUNCTION', p.oid::pg_catalog.regprocedure::pg_catalog.text, a.grantee
         FROM pg_catalog.pg_proc p,
             pg_catalog.aclexplode(coalesce(p.proacl, pg_catalog.acldefault('f', p.proowner))) a
-        WHERE p.oid OPERATOR(pg_catalog.=) ANY ('{vacuum_ext.rows_of, vacuum_ext.empty_rows}'::pg_catalog.regproc[])
+        WHERE p.oid OPERATOR(pg_catalog.=) ANY ('{vacuum_ext.rows_of, vacuum_ext.reset_history}'::pg_catalog.regproc[])
             AND a.grantee OPERATOR(pg_catalog.<>) p.proowner
     LOOP
         EXECUTE pg_catalog.format('REVOKE ALL ON %s %s FROM %s', granted.kind, granted.name,

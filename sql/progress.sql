@@ -8,7 +8,8 @@ SELECT
         THEN run.relid::pg_catalog.regclass::pg_catalog.text
         ELSE run.relid::pg_catalog.text
     END AS relation,
-    ('[0:6]={plan,scan,indexes,reap,cleanup,truncate,finish}'::pg_catalog.text[])[run.param1] AS phase,
+    ('[0:9]={plan,scan,indexes,reap,cleanup,truncate,finish,move,wait,rebuild}'::pg_catalog.text[])[run.param1]
+        AS phase,
     pg_catalog.round(done.permille OPERATOR(pg_catalog.*) 0.1, 1) AS percent,
     pg_catalog.rpad(pg_catalog.repeat('#', done.permille::integer OPERATOR(pg_catalog./) 50), 20, '.') AS bar,
     CASE WHEN is_ours THEN run.param18 END AS workers,
@@ -37,13 +38,24 @@ SELECT
         WHEN activity.wait_event OPERATOR(pg_catalog.=) 'VacuumDelay' THEN 'the throttle'
         WHEN activity.wait_event OPERATOR(pg_catalog.=) 'VacuumTruncate' THEN 'the lock to truncate'
     END AS waiting_for
-FROM pg_catalog.pg_stat_get_progress_info('VACUUM') AS run
+FROM (
+    SELECT pid, datid, relid, param1, param2, param3,
+        param13, param14, param15, param16, param17, param18, param19, param20
+    FROM pg_catalog.pg_stat_get_progress_info('VACUUM') AS entry
+    UNION ALL
+    -- During a rebuild the entry is the server's, which leaves us other slots.
+    SELECT pid, datid, relid, 9 AS param1, NULL AS param2, NULL AS param3,
+        param19 AS param13, param18 AS param14, NULL AS param15, param7 AS param16,
+        param20 AS param17, NULL AS param18, NULL AS param19, NULL AS param20
+    FROM pg_catalog.pg_stat_get_progress_info('CREATE INDEX') AS build
+    WHERE param20 OPERATOR(pg_catalog.=) x'766163657874'::bigint
+) AS run
 LEFT JOIN pg_catalog.pg_database AS db ON db.oid OPERATOR(pg_catalog.=) run.datid
 LEFT JOIN pg_catalog.pg_stat_activity AS activity ON activity.pid OPERATOR(pg_catalog.=) run.pid
 CROSS JOIN LATERAL (SELECT run.param17 OPERATOR(pg_catalog.=) x'766163657874'::bigint) AS mark (is_ours)
 CROSS JOIN LATERAL (SELECT CASE
-    WHEN run.param1 OPERATOR(pg_catalog.>=) 5 THEN 1000
-    WHEN is_ours THEN run.param19
+    WHEN run.param1 OPERATOR(pg_catalog.=) ANY ('{5, 6}'::bigint[]) THEN 1000
+    WHEN is_ours THEN CASE WHEN run.param19 OPERATOR(pg_catalog.>=) 0 THEN run.param19 END
     -- Of its own vacuums, the server tells only how far the scan has come.
     WHEN run.param1 OPERATOR(pg_catalog.=) 1 AND run.param2 OPERATOR(pg_catalog.>) 0
         THEN (run.param3 OPERATOR(pg_catalog.*) 1000) OPERATOR(pg_catalog./) run.param2

@@ -6,7 +6,8 @@ CREATE TYPE vacuum_ext.relation_bloat AS (
     needed_bytes bigint,
     wasted_bytes bigint,
     wasted_percent double precision,
-    remedy text
+    remedy text,
+    wal_bytes bigint
 );
 COMMENT ON TYPE vacuum_ext.relation_bloat IS 'How much larger than necessary a heap or an index is.';
 
@@ -31,7 +32,9 @@ CREATE PROCEDURE vacuum_ext.shrink(
     cost_limit integer DEFAULT NULL,
     cost_mode text DEFAULT 'shared',
     max_wal_rate text DEFAULT NULL,
-    max_standby_lag text DEFAULT NULL
+    max_standby_lag text DEFAULT NULL,
+    keep_order boolean DEFAULT true,
+    lock_timeout interval DEFAULT '1s'
 ) LANGUAGE c
 AS 'MODULE_PATHNAME', 'vacuum_ext_shrink';
 COMMENT ON PROCEDURE vacuum_ext.shrink IS

@@ -68,24 +68,6 @@ AS 'MODULE_PATHNAME', 'vacuum_ext_vacuum';
 COMMENT ON FUNCTION vacuum_ext.vacuum IS
     'Vacuums a table in parallel, in the caller''s transaction, and returns a report for each heap.';
 
--- The update leaves users' views on this, and their dumps must restore into a new installation.
-CREATE FUNCTION vacuum_ext.vacuum_0_1_0(
-    rel regclass, workers integer DEFAULT NULL, strategy text DEFAULT 'auto',
-    "freeze" boolean DEFAULT false, disable_page_skipping boolean DEFAULT false,
-    skip_locked boolean DEFAULT false, "verbose" boolean DEFAULT false,
-    and_analyze boolean DEFAULT false, truncate boolean DEFAULT NULL,
-    process_toast boolean DEFAULT true, maintenance_work_mem text DEFAULT NULL,
-    buffer_usage_limit text DEFAULT NULL, first_block bigint DEFAULT 0,
-    last_block bigint DEFAULT NULL, time_budget interval DEFAULT NULL,
-    yield_to_locks boolean DEFAULT false, cost_delay_ms double precision DEFAULT NULL,
-    cost_limit integer DEFAULT NULL, cost_mode text DEFAULT 'shared',
-    hint_bits text DEFAULT 'when_dirty'
-) RETURNS SETOF vacuum_ext.report
-LANGUAGE sql VOLATILE PARALLEL UNSAFE ROWS 2
-AS 'SELECT * FROM vacuum_ext.vacuum($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20)';
-COMMENT ON FUNCTION vacuum_ext.vacuum_0_1_0 IS
-    'What a view over vacuum_ext.vacuum calls if it was created under version 0.1.0.';
-
 CREATE PROCEDURE vacuum_ext.run(
     rel regclass,
     workers integer DEFAULT NULL,

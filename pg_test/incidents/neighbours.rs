@@ -5,6 +5,7 @@ use crate::intercept::INTERCEPT;
 use crate::support::{BLOATED, Cluster, Session};
 
 const RUNS: &str = "SELECT count(*) FROM vacuum_ext.history";
+const RESET: &str = "SELECT vacuum_ext.reset_history()";
 
 #[test]
 fn a_subscriber_to_all_tables_goes_on_and_history_survives_a_crash() {
@@ -27,21 +28,43 @@ fn a_subscriber_to_all_tables_goes_on_and_history_survives_a_crash() {
 }
 
 #[test]
-fn history_is_emptied_by_the_documented_names_and_not_by_a_refresh() {
-    let (_cluster, db) = start("CREATE TABLE t (id int PRIMARY KEY)");
-    let counts = || [RUNS, "SELECT count(*) FROM vacuum_ext.state_rows"].map(|sql| db.int(sql));
-    for verb in ["TRUNCATE", "DELETE FROM"] {
-        db.run(
-            "CALL vacuum_ext.run('t'); REFRESH MATERIALIZED VIEW vacuum_ext.history_rows;
-             REFRESH MATERIALIZED VIEW vacuum_ext.state_rows",
-        );
-        db.run(&format!("BEGIN; {verb} vacuum_ext.saved_history; ROLLBACK"));
-        assert_eq!(db.error("DELETE FROM vacuum_ext.saved_history WHERE run_id < 0").code, "42703");
-        assert_eq!(counts(), [1, 1]);
-        db.run(&format!("{verb} vacuum_ext.saved_history"));
-        assert_eq!(counts(), [0, 1]);
-        db.run(&format!("{verb} vacuum_ext.saved_state"));
-        assert_eq!(counts(), [0, 0]);
+fn history_is_emptied_by_a_role_that_may_reset_it_and_not_by_a_refresh() {
+    let (cluster, db) = start("CREATE TABLE t (id int PRIMARY KEY); CREATE ROLE ann LOGIN");
+    let logs = ["history", "state_rows", "job_history"];
+    let counts = || logs.map(|log| db.int(&format!("SELECT count(*) FROM vacuum_ext.{log}")));
+    db.run("CALL vacuum_ext.run('t'); CALL vacuum_ext.maintain(tables => '{}')");
+    for rows in ["history_rows", "state_rows", "job_rows"] {
+        db.run(&format!("REFRESH MATERIALIZED VIEW vacuum_ext.{rows}"));
+    }
+    let ann = cluster.connect_to("postgres", "ann");
+    assert_eq!(ann.error(RESET).code, "42501");
+    db.run("GRANT EXECUTE ON FUNCTION vacuum_ext.reset_history TO ann");
+    ann.run(&format!("BEGIN; {RESET}; ROLLBACK; BEGIN READ ONLY"));
+    assert_eq!(ann.error(RESET).code, "25006");
+    assert_eq!(counts(), [1, 1, 1]);
+    ann.run(&format!("ROLLBACK; BEGIN; {RESET}; {RESET}; COMMIT"));
+    assert_eq!(counts(), [0, 0, 0]);
+}
+
+#[test]
+fn a_job_that_runs_through_a_reset_is_recorded() {
+    for commits_first in [true, false] {
+        let (cluster, db) =
+            start(&format!("{BLOATED}; CREATE TABLE u (); CALL vacuum_ext.run('u')"));
+        let (pause, other) = (db.pause_at("scan_done"), cluster.connect());
+        let job = db.spawn("CALL vacuum_ext.maintain(tables => '{t}', process_toast => false)");
+        pause.reached();
+        other.run(&format!("BEGIN; {RESET}"));
+        if commits_first {
+            other.run("COMMIT");
+        }
+        pause.release();
+        job.rows();
+        other.run("COMMIT");
+        assert!(db.notices().is_empty());
+        assert_eq!(db.column("SELECT relation FROM vacuum_ext.history"), ["public.t"]);
+        assert_eq!(db.column("SELECT outcome FROM vacuum_ext.job_history"), ["done"]);
+        assert_eq!(db.stored("t"), 6400);
     }
 }
 

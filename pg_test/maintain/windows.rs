@@ -91,7 +91,7 @@ fn a_pass_is_forgotten_when_its_evidence_may_be_void() {
         ("VACUUM t; DELETE FROM t WHERE id % 3 = 1".into(), false),
         (tamper("unknown", "'1'"), true),
         ("REFRESH MATERIALIZED VIEW vacuum_ext.state_rows".into(), true),
-        ("TRUNCATE vacuum_ext.saved_state".into(), false),
+        ("SELECT vacuum_ext.reset_history()".into(), false),
         (tamper("file,cluster", "'1'"), false),
         (tamper("pass,began_under,xid", one_epoch_on), false),
     ] {

@@ -9,6 +9,7 @@ use std::{env, fs};
 use crate::support::{BLOATED, Cluster, Session};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
+const UPDATE: &str = "ALTER EXTENSION vacuum_ext UPDATE";
 
 fn versions() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("pg_test/upgrades/versions")
@@ -65,7 +66,7 @@ fn after_update(cluster: &Cluster, version: &str, script: &str) -> Vec<String> {
     let old = cluster.connect_to("old", "postgres");
     old.run(&format!("CREATE EXTENSION vacuum_ext VERSION '{label}'"));
     if version != VERSION
-        && let Err(error) = old.try_run("ALTER EXTENSION vacuum_ext UPDATE")
+        && let Err(error) = old.try_run(UPDATE)
     {
         return vec![error.message];
     }
@@ -122,40 +123,17 @@ fn every_released_version_updates_to_the_objects_of_a_new_install() {
     }
 }
 
-#[test]
-fn an_update_keeps_who_granted_a_right() {
-    let cluster = Cluster::start();
-    let db = cluster.connect();
-    fs::write(script_path(&db, "0.1.0"), include_str!("versions/0.1.0.sql")).unwrap();
-    db.run(
-        "DROP EXTENSION vacuum_ext; CREATE EXTENSION vacuum_ext VERSION '0.1.0';
-         CREATE ROLE ann; CREATE ROLE bob; REVOKE ALL ON ROUTINE vacuum_ext.maintain FROM PUBLIC;
-         GRANT EXECUTE ON ROUTINE vacuum_ext.maintain TO ann WITH GRANT OPTION;
-         SET ROLE ann; GRANT EXECUTE ON ROUTINE vacuum_ext.maintain TO bob; RESET ROLE;
-         ALTER EXTENSION vacuum_ext UPDATE",
-    );
-    let may = "SELECT has_function_privilege('bob', 'vacuum_ext.maintain'::regproc, 'EXECUTE')";
-    assert!(db.is(may));
-    db.run("REVOKE ALL ON ROUTINE vacuum_ext.maintain FROM ann CASCADE");
-    assert!(!db.is(may));
-    db.run("DROP ROLE ann, bob");
+/// Replaces the extension with a release, which then runs on this build's library.
+fn install_release(db: &Session, version: &str) {
+    fs::copy(versions().join(format!("{version}.sql")), script_path(db, version)).unwrap();
+    db.run(&format!(
+        "DROP EXTENSION IF EXISTS vacuum_ext; CREATE EXTENSION vacuum_ext VERSION '{version}'"
+    ));
 }
 
-/// `history.rs` has the dump of an ordinary role.
-#[test]
-fn a_dump_restores_the_extension_and_views_on_it_but_no_saved_state() {
-    let cluster = Cluster::start();
-    let db = cluster.connect();
-    db.run(&format!(
-        "{BLOATED}; CALL vacuum_ext.run('t'); CREATE DATABASE restored;
-         CREATE VIEW tidy AS SELECT outcome FROM vacuum_ext.vacuum('t', workers => 1);
-         CREATE VIEW runs AS SELECT count(*) FROM vacuum_ext.history;
-         CREATE TABLE reports OF vacuum_ext.report"
-    ));
-    assert_eq!(
-        (db.int("TABLE runs"), db.int("SELECT count(*) FROM vacuum_ext.state_rows")),
-        (2, 2)
-    );
+/// Into the database `restored`.
+fn dump_and_restore(cluster: &Cluster) -> Session {
+    cluster.connect().run("CREATE DATABASE restored");
     let dump = cluster.data().with_file_name("dump");
     for (tool, arguments) in [
         ("pg_dump", &["--format=custom", "--exclude-schema=oracle", "--no-sync", "--file"][..]),
@@ -164,7 +142,171 @@ fn a_dump_restores_the_extension_and_views_on_it_but_no_saved_state() {
         let output = cluster.tool(tool).args(arguments).arg(&dump).output().unwrap();
         assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
     }
-    let restored = cluster.connect_to("restored", "postgres");
+    cluster.connect_to("restored", "postgres")
+}
+
+#[test]
+fn an_update_keeps_the_owner_the_rights_and_who_granted_them() {
+    for (version, routine) in [("0.1.0", "maintain"), ("0.1.0", "vacuum"), ("0.2.0", "shrink")] {
+        let cluster = Cluster::start();
+        let (db, routine) = (cluster.connect(), format!("vacuum_ext.{routine}"));
+        install_release(&db, version);
+        // Bob's entry comes before the one that lets Ann grant it.
+        db.run(&format!(
+            r#"CREATE ROLE ann; CREATE ROLE "Bob B"; CREATE ROLE cid; CREATE ROLE dan;
+             CREATE ROLE updater SUPERUSER; REVOKE ALL ON ROUTINE {routine} FROM PUBLIC;
+             GRANT EXECUTE ON ROUTINE {routine} TO ann, cid WITH GRANT OPTION;
+             SET ROLE ann; GRANT EXECUTE ON ROUTINE {routine} TO "Bob B";
+             SET ROLE cid; GRANT EXECUTE ON ROUTINE {routine} TO ann WITH GRANT OPTION;
+             RESET ROLE; REVOKE ALL ON ROUTINE {routine} FROM ann;
+             ALTER DEFAULT PRIVILEGES FOR ROLE updater GRANT ALL ON FUNCTIONS TO dan"#
+        ));
+        let rights = format!(
+            "SELECT (proowner::regrole, item)::text FROM pg_proc, unnest(proacl) item
+             WHERE oid = '{routine}'::regproc ORDER BY 1"
+        );
+        let may = |role: &str, routine: &str| {
+            db.is(&format!(
+                "SELECT has_function_privilege('{role}', '{routine}'::regproc, 'EXECUTE')"
+            ))
+        };
+        let before = db.column(&rights);
+        db.run(&format!("SET ROLE updater; {UPDATE}; RESET ROLE"));
+        assert!(db.notices().is_empty());
+        assert_eq!(db.column(&rights), before);
+        assert!(!may("dan", "vacuum_ext.reset_history") && !may("dan", "vacuum_ext.databases"));
+        let restored = dump_and_restore(&cluster);
+        assert_eq!(restored.column(&rights), before);
+
+        db.run(&format!("REVOKE ALL ON ROUTINE {routine} FROM cid CASCADE"));
+        assert!(!may("Bob B", &routine));
+        db.run(
+            r#"DROP DATABASE restored WITH (FORCE); DROP ROLE ann, "Bob B", cid;
+             REASSIGN OWNED BY updater TO postgres; DROP OWNED BY updater; DROP OWNED BY dan;
+             DROP ROLE updater, dan"#,
+        );
+        // A record of initial rights that names a dropped role would break this.
+        dump_and_restore(&cluster);
+    }
+}
+
+#[test]
+fn an_update_says_which_rights_it_cannot_keep() {
+    let cluster = Cluster::start();
+    let db = cluster.connect();
+    install_release(&db, "0.2.0");
+    db.run(&format!(
+        "CREATE ROLE ann; CREATE ROLE bob; GRANT TRUNCATE ON vacuum_ext.saved_history TO bob;
+         REVOKE ALL ON ROUTINE vacuum_ext.shrink FROM PUBLIC;
+         GRANT EXECUTE ON ROUTINE vacuum_ext.shrink TO ann WITH GRANT OPTION;
+         SET ROLE ann; GRANT EXECUTE ON ROUTINE vacuum_ext.shrink TO bob; RESET ROLE;
+         REVOKE USAGE ON SCHEMA vacuum_ext FROM PUBLIC; {UPDATE}"
+    ));
+    let said = db.notices();
+    assert!(said.len() == 2 && said[0].message.ends_with("ends for bob"), "{said:?}");
+    assert!(said[1].message.contains("vacuum_ext.shrink now count as granted by its owner"));
+    let may = "SELECT has_function_privilege('bob', name::regproc, 'EXECUTE')
+               FROM unnest('{vacuum_ext.shrink, vacuum_ext.reset_history}'::text[]) name";
+    assert_eq!(db.column(may), ["t", "f"]);
+}
+
+#[test]
+fn a_view_over_what_goes_stops_the_update_with_a_hint() {
+    let cluster = Cluster::start();
+    let db = cluster.connect();
+    for (version, source, instead) in [
+        ("0.1.0", "vacuum('pg_am')", "over vacuum_ext.vacuum."),
+        ("0.1.0", "explain('pg_am')", "over vacuum_ext.explain."),
+        ("0.1.0", "saved_history", "over vacuum_ext.history"),
+        ("0.2.0", "vacuum_0_1_0('pg_am')", "over vacuum_ext.vacuum."),
+        ("0.2.0", "explain_0_1_0('pg_am')", "over vacuum_ext.explain."),
+        ("0.2.0", "saved_state", "over vacuum_ext.history"),
+    ] {
+        install_release(&db, version);
+        db.run(&format!("CREATE VIEW mine AS SELECT * FROM vacuum_ext.{source}"));
+        let error = db.error(UPDATE);
+        assert_eq!(error.code, "2BP01", "{error:?}");
+        assert!(
+            error.detail.contains("view public.mine") && error.hint.contains(instead),
+            "{error:?}"
+        );
+        db.run(&format!("DROP VIEW mine; {UPDATE}"));
+    }
+}
+
+#[test]
+fn under_older_sql_each_call_vacuums_and_warns_once() {
+    let cluster = Cluster::start();
+    let db = cluster.connect();
+    let assert_warned = |about: &str, call: &str| {
+        let said = db.notices();
+        assert!(said.len() == 1 && said[0].message.contains(about), "{call}: {said:?}");
+        assert!(said[0].severity == "WARNING" && said[0].hint.contains(UPDATE));
+    };
+    for (version, is_recorded) in [("0.1.0", false), ("0.2.0", true)] {
+        install_release(&db, version);
+        for call in [
+            "SELECT vacuum_ext.vacuum('t')",
+            "CALL vacuum_ext.run('t', workers => 1)",
+            "CALL vacuum_ext.maintain(tables => '{t}')",
+            "SET vacuum_ext.intercept_vacuum = on; VACUUM t; RESET vacuum_ext.intercept_vacuum",
+        ] {
+            db.run(&format!("{BLOATED}; {call}"));
+            assert_warned(&format!("from {version} to {VERSION} is due"), call);
+            let rows =
+                db.int("SELECT count(*) FROM vacuum_ext.history WHERE relid = 't'::regclass");
+            assert_eq!((db.stored("t"), rows), (6400, i64::from(is_recorded)), "{call}");
+            db.run("DROP TABLE t");
+        }
+    }
+    db.run(&format!("{UPDATE}; CREATE DATABASE other"));
+    let other = cluster.connect_to("other", "postgres");
+    for version in ["0.1.0", "0.2.0"] {
+        install_release(&other, version);
+        other.run(&format!("DROP TABLE IF EXISTS t; {BLOATED}"));
+        let call = "CALL vacuum_ext.maintain(tables => '{t}', databases => '{other}', jobs => 2)";
+        db.run(call);
+        assert_warned("is due in other", call);
+        assert!(other.is("SELECT pg_stat_get_vacuum_count('t'::regclass) = 1"));
+    }
+}
+
+/// It searches the scripts' words, those inside strings included.
+#[test]
+fn no_script_writes_to_a_catalog() {
+    let writes = |script: &str| {
+        let lines = script.lines().map(|line| line.split("--").next().unwrap().to_lowercase());
+        let text = Vec::from_iter(lines).join(" ");
+        let words = text.split(|c: char| !c.is_alphanumeric() && c != '_');
+        let words: Vec<_> =
+            words.filter(|word| !["", "from", "into", "only", "table"].contains(word)).collect();
+        let verbs = ["insert", "update", "delete", "merge", "truncate", "copy"];
+        words.windows(2).any(|pair| verbs.contains(&pair[0]) && pair[1].starts_with("pg_"))
+    };
+    assert!(writes("EXECUTE 'DELETE FROM\n ONLY pg_catalog.pg_init_privs'"));
+    assert!(writes(r#"update "pg_proc" SET proacl = NULL"#));
+    let scripts = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("sql")).unwrap();
+    for path in scripts.map(|entry| entry.unwrap().path()) {
+        assert!(!writes(&fs::read_to_string(&path).unwrap()), "{}", path.display());
+    }
+}
+
+/// `history.rs` has the dump of an ordinary role.
+#[test]
+fn a_dump_restores_the_extension_and_views_on_it_but_no_saved_state() {
+    let cluster = Cluster::start();
+    let db = cluster.connect();
+    db.run(&format!(
+        "{BLOATED}; CALL vacuum_ext.run('t');
+         CREATE VIEW tidy AS SELECT outcome FROM vacuum_ext.vacuum('t', workers => 1);
+         CREATE VIEW runs AS SELECT count(*) FROM vacuum_ext.history;
+         CREATE TABLE reports OF vacuum_ext.report"
+    ));
+    assert_eq!(
+        (db.int("TABLE runs"), db.int("SELECT count(*) FROM vacuum_ext.state_rows")),
+        (2, 2)
+    );
+    let restored = dump_and_restore(&cluster);
     assert_eq!(differences(&describe(&db), &describe(&restored)), [""; 0]);
     assert_eq!(restored.int("SELECT count(*) FROM vacuum_ext.state_rows"), 0);
     assert_eq!(restored.int("TABLE runs"), 0);

@@ -135,11 +135,10 @@ fn size(call: &Call, name: &str, range: RangeInclusive<i32>, zero_is_off: bool) 
     Some(kilobytes as u32)
 }
 
-/// `max_wal_rate` and `max_standby_lag`, which 0.1.0's SQL does not have.
+/// `max_wal_rate` and `max_standby_lag`.
 pub fn wal_limits(call: &Call) -> WalLimits {
     let bytes = |name: &str, range| {
-        let kilobytes = call.has(name).then(|| size(call, name, range, false))?;
-        kilobytes.map(|kilobytes| u64::from(kilobytes) * 1024)
+        size(call, name, range, false).map(|kilobytes| u64::from(kilobytes) * 1024)
     };
     WalLimits::begin(bytes("max_wal_rate", WAL_RATE_KB), bytes("max_standby_lag", STANDBY_LAG_KB))
 }

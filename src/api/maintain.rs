@@ -38,20 +38,13 @@ fn maintain(call: &Call) {
         request.options.least_truncation = upkeep::LEAST_UNATTENDED_TRUNCATION;
     }
     let selection = Selection::new(call.texts("tables"), call.texts("exclude"));
-    let (mut jobs, mut fail_on, mut databases) = (1, FailOn::Error, Databases::this());
-    // 0.1.0's SQL has none of these.
-    if call.has("jobs") {
-        jobs = call.int("jobs").map_or(1, |jobs| within("jobs", jobs, JOBS) as u32);
-        let levels = [
-            ("error", FailOn::Error),
-            ("danger", FailOn::Danger),
-            ("incomplete", FailOn::Incomplete),
-        ];
-        fail_on = choice(call, "fail_on", &levels);
-        if let Some(patterns) = call.texts("databases") {
-            databases = Transactions::Callers.each(|| Databases::matching(Some(patterns)));
-        }
-    }
+    let jobs = call.int("jobs").map_or(1, |jobs| within("jobs", jobs, JOBS) as u32);
+    let levels =
+        [("error", FailOn::Error), ("danger", FailOn::Danger), ("incomplete", FailOn::Incomplete)];
+    let fail_on = choice(call, "fail_on", &levels);
+    let databases = call.texts("databases").map_or_else(Databases::this, |patterns| {
+        Transactions::Callers.each(|| Databases::matching(Some(patterns)))
+    });
     let analyzes = call.bool("and_analyze");
     let assignment = Assignment { request, analyzes, selection, databases, jobs };
     // Only an error marks a run as failed in pg_cron.

@@ -1,5 +1,6 @@
 //! What SQL calls: each entry point reads its arguments, calls down, and returns rows.
 
+mod admin;
 mod arguments;
 mod inspect;
 pub mod intercept;

@@ -90,7 +90,7 @@ impl JobLog {
     }
 
     fn put(&self, store: &Store, run_id: i64, mut row: Value) {
-        let Some(jobs) = store.jobs() else { return };
+        let jobs = store.jobs();
         let (role, name) = &self.role;
         (row["role"], row["started_at"]) = (json!(name), json!(self.started_at));
         jobs.remove_run(*role, run_id);

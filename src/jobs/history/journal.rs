@@ -1,10 +1,10 @@
 //! Writes `history` and the saved state, in batches. A failure costs them and nothing else.
 
-use super::state::{self, State};
+use super::state::State;
 use super::waits;
 use crate::engine::report::Report;
 use crate::pg::Oid;
-use crate::pg::catalog::{Class, Target};
+use crate::pg::catalog::{Class, Target, extension};
 use crate::pg::runtime::error::Error;
 use crate::pg::runtime::memory::in_scratch_memory;
 use crate::pg::runtime::transaction::Transactions;
@@ -28,22 +28,36 @@ pub struct Journal {
     states: Vec<(Oid, Value)>,
     written_at: Instant,
     has_warned: bool,
+    has_checked_version: bool,
 }
 
 impl Journal {
     pub fn new(transactions: Transactions) -> Self {
-        let (rows, states, written_at) = (Vec::new(), Vec::new(), Instant::now());
-        Self { transactions, run_id: None, rows, states, written_at, has_warned: false }
+        let mut journal = Self::joining(transactions, None);
+        journal.check_version();
+        journal
     }
 
     /// For one of several processes of a call. `run_id` is what `begin` gave in this database.
     pub fn joining(transactions: Transactions, run_id: Option<i64>) -> Self {
-        Self { run_id, ..Self::new(transactions) }
+        let (rows, states, written_at) = (Vec::new(), Vec::new(), Instant::now());
+        let (has_warned, has_checked_version) = (false, false);
+        Self { transactions, run_id, rows, states, written_at, has_warned, has_checked_version }
     }
 
     /// Takes the call's `run_id` now, and not with its first rows.
     pub fn begin(&mut self) -> Option<i64> {
-        self.run_id.or_else(|| self.write_durably(|_, _| {}))
+        self.run_id.or_else(|| {
+            self.check_version();
+            self.write_durably(|_, _| {})
+        })
+    }
+
+    /// Only the process that begins a call's work in a database does this, so a call warns once.
+    fn check_version(&mut self) {
+        if !std::mem::replace(&mut self.has_checked_version, true) {
+            extension::warn_if_update_is_due();
+        }
     }
 
     /// `write` gets the call's `run_id`. A lazy commit would not survive a crash, and would keep a
@@ -127,7 +141,7 @@ impl Journal {
             let (history, saved) = (&store.history, &store.state);
             rows.iter().for_each(|(heap, row)| history.append(*heap, run_id, row, ROWS_PER_HEAP));
             for (heap, state) in &states {
-                saved.append(*heap, run_id, &state::row(state, store), 1);
+                saved.append(*heap, run_id, &json!({ "state": state }), 1);
             }
             run_id
         };

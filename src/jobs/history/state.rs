@@ -15,17 +15,6 @@ use std::collections::HashMap;
 /// Changes when a field changes its meaning. Fields may be added without that: unknown ones are
 /// passed over, and state of another format is as good as none.
 const FORMAT: u32 = 1;
-/// The row's own `xmin`. A subscriber that began as a physical copy has the same cluster ID and
-/// files as its publisher, but a replicated row tells of freezing that never happened there.
-/// Only the table of 0.1.0 can be replicated.
-const WRITTEN_BY: &str = "written_by";
-
-/// The row that stores what `State::changes` gave.
-pub(super) fn row(changes: &Value, store: &Store) -> Value {
-    let mut state = changes.clone();
-    state[WRITTEN_BY] = store.xid().into();
-    serde_json::json!({ "state": state })
-}
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 struct Saved {
@@ -91,10 +80,8 @@ pub struct State {
 impl State {
     fn read(entry: &Entry) -> Self {
         let json = entry.json("state");
-        let is_copy = entry.may_be_copy(json[WRITTEN_BY].as_u64());
         let saved = serde_json::from_value::<Saved>(json).ok();
-        let mut stored = saved.filter(|saved| saved.format == FORMAT).unwrap_or_default();
-        stored.pass.take_if(|_| is_copy);
+        let stored = saved.filter(|saved| saved.format == FORMAT).unwrap_or_default();
         Self { now: stored.clone(), stored }
     }
 

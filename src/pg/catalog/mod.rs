@@ -1,7 +1,7 @@
 //! What `pg_class` says about a relation that is not open.
 
 pub mod citus;
-pub(super) mod extension;
+pub mod extension;
 pub mod names;
 pub mod security;
 

@@ -1,7 +1,7 @@
 //! SQL functions: arguments and result columns, both matched by name.
 //!
-//! A result's field that has no column is dropped, so a new library can serve a database whose
-//! extension has not been updated yet. To ask for an argument that is not there is an error.
+//! An argument that the SQL lacks reads as NULL, and a result's field that has no column is
+//! dropped. So a new library can serve a database whose extension has not been updated yet.
 
 use crate::pg::Oid;
 use crate::pg::catalog::extension;
@@ -58,15 +58,11 @@ impl Call {
         Datum::from(0)
     }
 
-    /// False of an argument that came after the version of the SQL that is installed.
-    pub fn has(&self, name: &str) -> bool {
-        self.arguments.iter().any(|(known, _)| known == name)
-    }
-
     /// `None` if the argument is NULL.
     pub(in crate::pg) fn datum(&self, name: &str, expected: Oid) -> Option<Datum> {
         let Some(position) = self.arguments.iter().position(|(known, _)| known == name) else {
-            Error::internal(format!("the function has no argument {name}")).raise()
+            debug_assert!(extension::older_version().is_some(), "there is no argument {name}");
+            return None;
         };
         assert_eq!(self.arguments[position].1, expected, "the type of argument {name}");
         // SAFETY: the call's array has `nargs` entries.
@@ -128,6 +124,10 @@ impl Call {
         let interval = unsafe { *datum.cast_mut_ptr::<pg_sys::Interval>() };
         let days = f64::from(interval.month) * 30.0 + f64::from(interval.day);
         Some(days * 86_400.0 + interval.time as f64 / 1e6)
+    }
+
+    pub fn oid(&self, name: &str) -> Option<Oid> {
+        self.datum(name, pg_sys::OIDOID).map(|datum| Oid::from(datum.value() as u32))
     }
 
     /// The argument `rel`.

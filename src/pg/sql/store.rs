@@ -2,11 +2,11 @@
 //!
 //! They are read and written as the server does its catalogs, without SQL. So no search path,
 //! trigger or isolation level has a say: under `SERIALIZABLE`, two runs that used SQL would make
-//! each other's commit fail. Nothing here waits for another transaction.
+//! each other's commit fail. Only `reset` waits for another transaction.
 
 use super::call::{parse, to_datum};
 use crate::pg::Oid;
-use crate::pg::catalog::extension::NAME;
+use crate::pg::catalog::extension::{self, NAME};
 use crate::pg::catalog::{self, security};
 use crate::pg::process::lock::{Lock, Wait};
 use crate::pg::process::lock_tag;
@@ -19,10 +19,8 @@ use serde_json::Value;
 use std::ffi::CStr;
 use std::ops::ControlFlow;
 
-/// Where a log is: in a materialized view or, until 0.1.0's SQL is updated, in a table.
-type Names = [&'static CStr; 2];
-const HISTORY: Names = [c"history_rows", c"saved_history"];
-const STATE: Names = [c"state_rows", c"saved_state"];
+const HISTORY: &CStr = c"history_rows";
+const STATE: &CStr = c"state_rows";
 const JOBS: &CStr = c"job_rows";
 
 /// The logs, open for writing.
@@ -34,11 +32,11 @@ pub struct Store {
 }
 
 impl Store {
-    /// `Ok(None)` in a database without the extension. A cancel is raised, and any other error
-    /// is returned. Needs a snapshot that protects rows: not one of `each_vacuum`.
+    /// `Ok(None)` in a database that has no store of our layout. A cancel is raised, and any other
+    /// error is returned. Needs a snapshot that protects rows: not one of `each_vacuum`.
     pub fn read_state<R>(body: impl FnOnce(&Log) -> R) -> Result<Option<R>, Error> {
         let Some(extension) = Extension::find() else { return Ok(None) };
-        unless_cancelled(|| Ok(Some(body(&extension.log(&STATE, Lock::Inspect)?))))
+        unless_cancelled(|| Ok(Some(body(&extension.log(STATE, Lock::Inspect)?))))
     }
 
     /// As `read_state`. Like `ANALYZE`, it writes in a read-only transaction too.
@@ -47,9 +45,9 @@ impl Store {
         let run = || {
             // The lock that an index takes is the one for changing rows.
             let store = Store {
-                run_id: extension.open(&[c"run_id"], Lock::Index)?,
-                history: extension.log(&HISTORY, Lock::Index)?,
-                state: extension.log(&STATE, Lock::Index)?,
+                run_id: extension.open(c"run_id", Lock::Index)?,
+                history: extension.log(HISTORY, Lock::Index)?,
+                state: extension.log(STATE, Lock::Index)?,
                 extension,
             };
             [&store.history, &store.state].iter().for_each(|log| log.table.keep_lock());
@@ -64,12 +62,11 @@ impl Store {
         if transaction::may_write_in_subtransaction() { unless_cancelled(run) } else { run() }
     }
 
-    /// The log of jobs, which is kept by role. 0.1.0's SQL has none.
-    pub fn jobs(&self) -> Option<Log> {
-        self.extension.member(JOBS)?;
-        let log = self.extension.log(&[JOBS], Lock::Index).unwrap_or_else(|error| error.raise());
+    /// The log of jobs, which is kept by role.
+    pub fn jobs(&self) -> Log {
+        let log = self.extension.log(JOBS, Lock::Index).unwrap_or_else(|error| error.raise());
         log.table.keep_lock();
-        Some(log)
+        log
     }
 
     /// Not by `nextval`, which would change what `lastval` tells the caller.
@@ -91,12 +88,18 @@ impl Store {
             next
         }
     }
+}
 
-    /// The `xmin` that the rows get which are appended now.
-    pub fn xid(&self) -> u32 {
-        // SAFETY: assigns the (sub)transaction its XID, as the first append would.
-        unsafe { pg_sys::GetCurrentTransactionId() }.into()
-    }
+/// Empties every log. It deletes rows under the lock that runs take, so they go on recording.
+pub fn reset() {
+    // SAFETY: checks this process's state, given a C string.
+    unsafe { pg_sys::PreventCommandIfReadOnly(c"vacuum_ext.reset_history()".as_ptr()) };
+    let emptied = Store::write(|store| {
+        for log in [&store.history, &store.state, &store.jobs()] {
+            log.remove(&mut [], true);
+        }
+    });
+    emptied.and_then(|done| done.ok_or_else(|| unusable(HISTORY))).unwrap_or_else(|e| e.raise());
 }
 
 fn unless_cancelled<R>(body: impl FnOnce() -> Result<R, Error>) -> Result<R, Error> {
@@ -113,15 +116,17 @@ struct Extension {
 }
 
 impl Extension {
-    /// `None` also in parallel mode, which allows no subtransaction.
+    /// `None` also in parallel mode, which allows no subtransaction, and while older SQL has a
+    /// store of another layout.
     fn find() -> Option<Self> {
         let found = |oid: Oid| Some(oid).filter(|&oid| oid != pg_sys::InvalidOid);
         // SAFETY: catalog lookups by a C string. The schema's is the cheaper, so it comes first.
-        unsafe {
+        let this = unsafe {
             let schema = found(pg_sys::get_namespace_oid(NAME.as_ptr(), true))?;
             let oid = found(pg_sys::get_extension_oid(NAME.as_ptr(), true))?;
-            (!pg_sys::IsInParallelMode()).then_some(Self { oid, schema })
-        }
+            (!pg_sys::IsInParallelMode()).then_some(Self { oid, schema })?
+        };
+        (this.member(HISTORY).is_some() || extension::older_version().is_none()).then_some(this)
     }
 
     /// Anybody may create a schema of this name, so its relations need not be the extension's.
@@ -134,15 +139,13 @@ impl Extension {
         }
     }
 
-    /// The first of `names` that is a member.
-    fn open(self, names: &[&CStr], lock: Lock) -> Result<Relation, Error> {
-        let member = names.iter().find_map(|name| self.member(name));
-        let relation = member.map(|oid| Relation::open(oid, lock, Wait::No));
-        relation.and_then(Result::ok).ok_or_else(|| unusable(names[0]))
+    fn open(self, name: &CStr, lock: Lock) -> Result<Relation, Error> {
+        let relation = self.member(name).map(|oid| Relation::open(oid, lock, Wait::No));
+        relation.and_then(Result::ok).ok_or_else(|| unusable(name))
     }
 
-    fn log(self, names: &[&CStr], lock: Lock) -> Result<Log, Error> {
-        let table = self.open(names, lock)?;
+    fn log(self, name: &CStr, lock: Lock) -> Result<Log, Error> {
+        let table = self.open(name, lock)?;
         // SAFETY: the table is open, and the list is our own copy.
         let (columns, key) = unsafe {
             let shape = pgrx::PgTupleDesc::from_pg_unchecked((*table.raw()).rd_att);
@@ -159,7 +162,7 @@ impl Extension {
         let key = key.and_then(|key| Relation::open(key, lock, Wait::No).ok()).filter(is_our_key);
         let types = [pg_sys::OIDOID, pg_sys::INT8OID, pg_sys::INT8OID];
         let key = key.filter(|_| columns.iter().map(|column| column.1).take(3).eq(types));
-        Ok(Log { key: key.ok_or_else(|| unusable(names[0]))?, table, columns })
+        Ok(Log { key: key.ok_or_else(|| unusable(name))?, table, columns })
     }
 }
 
@@ -183,7 +186,6 @@ pub struct Entry<'a> {
     datums: Vec<Datum>,
     nulls: Vec<bool>,
     place: pg_sys::ItemPointerData,
-    xmin: u32,
 }
 
 impl Entry<'_> {
@@ -197,13 +199,6 @@ impl Entry<'_> {
 
     pub fn run_id(&self) -> i64 {
         self.datums[2].value() as i64
-    }
-
-    /// Whether the row may have come from elsewhere than the transaction `xid` of this cluster.
-    /// Logical replication writes to a table, and nothing but we can write to a materialized view.
-    pub fn may_be_copy(&self, xid: Option<u64>) -> bool {
-        let is_table = self.log.table.form().relkind as u8 == pg_sys::RELKIND_RELATION;
-        is_table && xid != Some(self.xmin.into())
     }
 
     /// The value of a `jsonb` column. Null if it has none that we can read.
@@ -240,7 +235,7 @@ impl Log {
     ) -> Option<R> {
         let (table, width) = (self.table.raw(), self.columns.len());
         let (datums, nulls) = (vec![Datum::from(0); width], vec![true; width]);
-        let mut entry = Entry { log: self, datums, nulls, place: Default::default(), xmin: 0 };
+        let mut entry = Entry { log: self, datums, nulls, place: Default::default() };
         // SAFETY: both relations are open, the arrays have a place for each column, and a row is
         // used only until the next is fetched. After an error the abort ends the scan.
         unsafe {
@@ -254,7 +249,6 @@ impl Log {
                 let (datums, nulls) = (entry.datums.as_mut_ptr(), entry.nulls.as_mut_ptr());
                 pg_sys::heap_deform_tuple(row, (*table).rd_att, datums, nulls);
                 entry.place = row.t_self;
-                entry.xmin = (*row.t_data).t_choice.t_heap.t_xmin.into();
                 result = visit(&entry).break_value();
             }
             pg_sys::systable_endscan_ordered(scan);
@@ -317,22 +311,22 @@ impl Log {
 
     pub fn remove_run(&self, relation: Oid, run_id: i64) {
         let run = condition(3, pg_sys::BTEqualStrategyNumber, pg_sys::F_INT8EQ, run_id.into());
-        self.remove(relation, run);
+        self.remove(&mut [about(relation), run], false);
     }
 
     fn remove_up_to(&self, relation: Oid, number: i64) {
         let old = condition(2, pg_sys::BTLessEqualStrategyNumber, pg_sys::F_INT8LE, number.into());
-        self.remove(relation, old);
+        self.remove(&mut [about(relation), old], false);
     }
 
-    /// Passes over a row that another run is removing.
-    fn remove(&self, relation: Oid, which: pg_sys::ScanKeyData) {
-        self.scan(&mut [about(relation), which], ScanDirection::ForwardScanDirection, |entry| {
+    /// Unless it is to `wait`, it passes over a row that another transaction is removing.
+    fn remove(&self, which: &mut [pg_sys::ScanKeyData], wait: bool) {
+        self.scan(which, ScanDirection::ForwardScanDirection, |entry| {
             let (mut place, mut failure) = (entry.place, pg_sys::TM_FailureData::default());
             // SAFETY: the scan's pin keeps the row in its place.
             unsafe {
                 let (command, no_check) = (pg_sys::GetCurrentCommandId(true), std::ptr::null_mut());
-                let (table, wait) = (self.table.raw(), false);
+                let table = self.table.raw();
                 pg_sys::heap_delete(
                     table,
                     &mut place,

@@ -1,0 +1,362 @@
+-- This also finishes the update from 0.1.0, whose first step creates nothing that is dropped here.
+-- The helpers come first, and are dropped at the end.
+
+DO $$
+BEGIN
+    CREATE FUNCTION vacuum_ext.run_outside_script(role oid, command text) RETURNS void
+    LANGUAGE c AS 'MODULE_PATHNAME', 'vacuum_ext_run_outside_script';
+EXCEPTION WHEN undefined_function THEN
+    RAISE object_not_in_prerequisite_state USING
+        MESSAGE = 'this connection has loaded an older library of vacuum_ext',
+        HINT = 'Run the update in a new connection. If the library is preloaded, restart the server first.';
+END $$;
+
+-- The server's own hint would be to use CASCADE.
+CREATE PROCEDURE vacuum_ext.drop_unless_used(object text, instead text)
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    dependents text;
+BEGIN
+    EXECUTE 'DROP ' || object;
+EXCEPTION WHEN dependent_objects_still_exist THEN
+    GET STACKED DIAGNOSTICS dependents = PG_EXCEPTION_DETAIL;
+    RAISE dependent_objects_still_exist USING
+        MESSAGE = 'cannot update vacuum_ext, because other objects depend on one that the update drops',
+        DETAIL = dependents,
+        HINT = format('Save each definition, as with pg_get_viewdef(), and drop the object. '
+            'Update, and then create it again over %s.', instead);
+END $$;
+
+-- Leaves exactly the rights `wanted`, each given by its own grantor so that a REVOKE cascades.
+CREATE PROCEDURE vacuum_ext.set_rights(routine regprocedure, wanted aclitem[])
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    me oid := (SELECT oid FROM pg_roles WHERE rolname = current_user);
+    pending aclitem[] := wanted;
+    granted record;
+BEGIN
+    FOR granted IN
+        SELECT grantee FROM pg_proc, aclexplode(coalesce(proacl, acldefault('f', proowner))) WHERE oid = routine
+    LOOP
+        PERFORM vacuum_ext.run_outside_script(me, format('REVOKE ALL ON ROUTINE %s FROM %s',
+            routine::oid::regproc, coalesce(nullif(granted.grantee, 0)::regrole::text, 'PUBLIC')));
+    END LOOP;
+    WHILE cardinality(pending) > 0 LOOP
+        -- A role can pass on a right only after it has got it. A superuser grants as the owner.
+        SELECT item, a.*, has_function_privilege(grantor, routine, 'EXECUTE WITH GRANT OPTION')
+            AND has_schema_privilege(grantor, 'vacuum_ext', 'USAGE') AS is_able
+        INTO granted FROM unnest(pending) WITH ORDINALITY AS list (item, place), aclexplode(ARRAY[item]) a
+        ORDER BY is_able DESC, place LIMIT 1;
+        PERFORM vacuum_ext.run_outside_script(CASE WHEN granted.is_able THEN granted.grantor ELSE me END,
+            format('GRANT EXECUTE ON ROUTINE %s TO %s %s', routine::oid::regproc,
+                coalesce(nullif(granted.grantee, 0)::regrole::text, 'PUBLIC'),
+                CASE WHEN granted.is_grantable THEN 'WITH GRANT OPTION' END));
+        pending := array_remove(pending, granted.item);
+    END LOOP;
+    IF NOT (SELECT proacl @> wanted FROM pg_proc WHERE oid = routine) THEN
+        RAISE WARNING 'some rights on % now count as granted by its owner', routine::oid::regproc USING
+            DETAIL = format('They were %s.', wanted),
+            HINT = 'Their grantor is now a superuser, or can no longer grant them. Revoke them as the owner.';
+    END IF;
+END $$;
+
+-- Other arguments make a routine another one. It gets the owner and the rights of the old one.
+-- A routine that has `last_argument` already stays as it is, with the views over it.
+CREATE PROCEDURE vacuum_ext.recreate(name text, last_argument text, definition text)
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    routine text := format('vacuum_ext.%I', name);
+    was pg_proc;
+BEGIN
+    SELECT * INTO was FROM pg_proc WHERE oid = to_regproc(routine);
+    IF last_argument = ANY (was.proargnames) THEN
+        RETURN;
+    ELSIF was.oid IS NOT NULL THEN
+        CALL vacuum_ext.drop_unless_used('ROUTINE ' || routine, routine);
+    END IF;
+    EXECUTE definition;
+    IF was.oid IS NOT NULL THEN
+        EXECUTE format('ALTER ROUTINE %s OWNER TO %s', routine, was.proowner::regrole);
+        CALL vacuum_ext.set_rights(routine::regproc::oid, coalesce(was.proacl, acldefault('f', was.proowner)));
+    END IF;
+END $$;
+
+-- reset_history() also empties every role's job log, so the old right does not imply the new one.
+DO $$
+DECLARE
+    roles pg_catalog.text;
+BEGIN
+    SELECT pg_catalog.string_agg(DISTINCT CASE WHEN a.grantee OPERATOR(pg_catalog.=) 0 THEN 'PUBLIC'
+        ELSE a.grantee::pg_catalog.regrole::pg_catalog.text END, ', ')
+    INTO roles FROM pg_catalog.pg_class c, pg_catalog.aclexplode(c.relacl) a
+    WHERE c.oid OPERATOR(pg_catalog.=) ANY ('{vacuum_ext.saved_state, vacuum_ext.saved_history}'::pg_catalog.regclass[])
+        AND a.privilege_type OPERATOR(pg_catalog.=) ANY ('{DELETE, TRUNCATE}')
+        AND a.grantee OPERATOR(pg_catalog.<>) c.relowner;
+    IF roles IS NOT NULL THEN
+        RAISE WARNING 'the right to empty vacuum_ext.saved_history or saved_state ends for %', roles USING
+            DETAIL = 'vacuum_ext.reset_history() replaces both tables, and also empties job_history.',
+            HINT = 'GRANT EXECUTE ON FUNCTION vacuum_ext.reset_history to the roles that need it.';
+    END IF;
+END $$;
+
+CALL vacuum_ext.drop_unless_used('TABLE vacuum_ext.saved_state, vacuum_ext.saved_history',
+    'vacuum_ext.history or vacuum_ext.reset_history()');
+CALL vacuum_ext.drop_unless_used('FUNCTION IF EXISTS vacuum_ext.vacuum_0_1_0', 'vacuum_ext.vacuum');
+CALL vacuum_ext.drop_unless_used('FUNCTION IF EXISTS vacuum_ext.explain_0_1_0', 'vacuum_ext.explain');
+DROP FUNCTION IF EXISTS vacuum_ext.empty_rows;
+
+CREATE FUNCTION vacuum_ext.reset_history() RETURNS void
+LANGUAGE c VOLATILE PARALLEL UNSAFE
+AS 'MODULE_PATHNAME', 'vacuum_ext_reset_history';
+COMMENT ON FUNCTION vacuum_ext.reset_history IS
+    'Empties history and job_history, and forgets what earlier runs left for the next.';
+
+-- It belongs to the store's owner, and ALTER DEFAULT PRIVILEGES must not open it. The owner comes
+-- before the rights, because the server's record of initial rights names the owner.
+DO $$
+DECLARE
+    granted record;
+BEGIN
+    EXECUTE pg_catalog.format('ALTER FUNCTION vacuum_ext.reset_history OWNER TO %s', relowner::pg_catalog.regrole)
+    FROM pg_catalog.pg_class WHERE oid OPERATOR(pg_catalog.=) 'vacuum_ext.history_rows'::pg_catalog.regclass;
+    FOR granted IN
+        SELECT a.grantee FROM pg_catalog.pg_proc p,
+            pg_catalog.aclexplode(coalesce(p.proacl, pg_catalog.acldefault('f', p.proowner))) a
+        WHERE p.oid OPERATOR(pg_catalog.=) 'vacuum_ext.reset_history'::pg_catalog.regproc
+            AND a.grantee OPERATOR(pg_catalog.<>) p.proowner
+    LOOP
+        EXECUTE pg_catalog.format('REVOKE ALL ON FUNCTION vacuum_ext.reset_history FROM %s',
+            CASE WHEN granted.grantee OPERATOR(pg_catalog.=) 0 THEN 'PUBLIC'
+            ELSE granted.grantee::pg_catalog.regrole::pg_catalog.text END);
+    END LOOP;
+END $$;
+
+-- Older evidence for relfrozenxid misses an XID that a multixact has carried to a block that was
+-- done. The position stays. SQL can change these rows only through a REFRESH.
+CREATE OR REPLACE FUNCTION vacuum_ext.rows_of(name text) RETURNS SETOF record
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN QUERY SELECT relid, number, run_id,
+        CASE WHEN state -> 'pass' ? 'evidence' THEN jsonb_set(state, '{pass,evidence}', 'null') ELSE state END
+    FROM vacuum_ext.state_rows;
+END $$;
+REFRESH MATERIALIZED VIEW vacuum_ext.state_rows;
+CREATE OR REPLACE FUNCTION vacuum_ext.rows_of(name text) RETURNS SETOF record
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN QUERY EXECUTE format('TABLE vacuum_ext.%I', name);
+END $$;
+
+-- CASCADE reaches a user's table that is OF this type.
+ALTER TYPE vacuum_ext.relation_bloat ADD ATTRIBUTE wal_bytes bigint CASCADE;
+
+CREATE OR REPLACE VIEW vacuum_ext.progress AS
+SELECT
+    run.pid,
+    db.datname::pg_catalog.text AS database,
+    CASE WHEN db.datname OPERATOR(pg_catalog.=) pg_catalog.current_database()
+        THEN run.relid::pg_catalog.regclass::pg_catalog.text
+        ELSE run.relid::pg_catalog.text
+    END AS relation,
+    ('[0:9]={plan,scan,indexes,reap,cleanup,truncate,finish,move,wait,rebuild}'::pg_catalog.text[])[run.param1]
+        AS phase,
+    pg_catalog.round(done.permille OPERATOR(pg_catalog.*) 0.1, 1) AS percent,
+    pg_catalog.rpad(pg_catalog.repeat('#', done.permille::integer OPERATOR(pg_catalog./) 50), 20, '.') AS bar,
+    CASE WHEN is_ours THEN run.param18 END AS workers,
+    CASE WHEN is_ours AND run.param20 OPERATOR(pg_catalog.>=) 0 THEN
+        pg_catalog.make_interval(secs => pg_catalog.ceil(run.param20 OPERATOR(pg_catalog.*) 0.001))
+    END AS eta,
+    CASE WHEN is_ours THEN 'vacuum_ext' WHEN NOT is_ours THEN 'core' END AS engine,
+    CASE WHEN is_ours AND run.param16 OPERATOR(pg_catalog.<>) 0 THEN
+        CASE WHEN db.datname OPERATOR(pg_catalog.=) pg_catalog.current_database()
+            THEN run.param16::pg_catalog.oid::pg_catalog.regclass::pg_catalog.text
+            ELSE run.param16::pg_catalog.text
+        END
+    END AS index,
+    CASE WHEN is_ours AND run.param13 OPERATOR(pg_catalog.<>) 0 THEN run.param13 END AS run_id,
+    CASE WHEN is_ours AND run.param14 OPERATOR(pg_catalog.<>) 0
+        THEN pg_catalog.to_timestamp(
+            (run.param14::double precision OPERATOR(pg_catalog./) 1000000) OPERATOR(pg_catalog.+) 946684800)
+        WHEN NOT is_ours THEN activity.xact_start
+    END AS started_at,
+    CASE WHEN activity.wait_event_type OPERATOR(pg_catalog.=) 'Lock' THEN pg_catalog.concat(
+            'a lock behind process ', pg_catalog.array_to_string(pg_catalog.pg_blocking_pids(run.pid), ', '))
+        WHEN is_ours AND run.param15 OPERATOR(pg_catalog.>) 0
+            THEN pg_catalog.concat('standby ', run.param15, ' (max_standby_lag)')
+        WHEN is_ours AND run.param15 OPERATOR(pg_catalog.<) 0 THEN 'the throttle (max_wal_rate)'
+        WHEN activity.wait_event_type OPERATOR(pg_catalog.=) 'BufferPin' THEN 'a pin'
+        WHEN activity.wait_event OPERATOR(pg_catalog.=) 'VacuumDelay' THEN 'the throttle'
+        WHEN activity.wait_event OPERATOR(pg_catalog.=) 'VacuumTruncate' THEN 'the lock to truncate'
+    END AS waiting_for
+FROM (
+    SELECT pid, datid, relid, param1, param2, param3,
+        param13, param14, param15, param16, param17, param18, param19, param20
+    FROM pg_catalog.pg_stat_get_progress_info('VACUUM') AS entry
+    UNION ALL
+    -- During a rebuild the entry is the server's, which leaves us other slots.
+    SELECT pid, datid, relid, 9 AS param1, NULL AS param2, NULL AS param3,
+        param19 AS param13, param18 AS param14, NULL AS param15, param7 AS param16,
+        param20 AS param17, NULL AS param18, NULL AS param19, NULL AS param20
+    FROM pg_catalog.pg_stat_get_progress_info('CREATE INDEX') AS build
+    WHERE param20 OPERATOR(pg_catalog.=) x'766163657874'::bigint
+) AS run
+LEFT JOIN pg_catalog.pg_database AS db ON db.oid OPERATOR(pg_catalog.=) run.datid
+LEFT JOIN pg_catalog.pg_stat_activity AS activity ON activity.pid OPERATOR(pg_catalog.=) run.pid
+CROSS JOIN LATERAL (SELECT run.param17 OPERATOR(pg_catalog.=) x'766163657874'::bigint) AS mark (is_ours)
+CROSS JOIN LATERAL (SELECT CASE
+    WHEN run.param1 OPERATOR(pg_catalog.=) ANY ('{5, 6}'::bigint[]) THEN 1000
+    WHEN is_ours THEN CASE WHEN run.param19 OPERATOR(pg_catalog.>=) 0 THEN run.param19 END
+    -- Of its own vacuums, the server tells only how far the scan has come.
+    WHEN run.param1 OPERATOR(pg_catalog.=) 1 AND run.param2 OPERATOR(pg_catalog.>) 0
+        THEN (run.param3 OPERATOR(pg_catalog.*) 1000) OPERATOR(pg_catalog./) run.param2
+END) AS done (permille);
+
+CALL vacuum_ext.recreate('vacuum', 'max_standby_lag', $sql$
+CREATE FUNCTION vacuum_ext.vacuum(
+    rel regclass,
+    workers integer DEFAULT NULL,
+    strategy text DEFAULT 'auto',
+    "freeze" boolean DEFAULT false,
+    disable_page_skipping boolean DEFAULT false,
+    skip_locked boolean DEFAULT false,
+    "verbose" boolean DEFAULT false,
+    and_analyze boolean DEFAULT false,
+    truncate boolean DEFAULT NULL,
+    process_toast boolean DEFAULT true,
+    maintenance_work_mem text DEFAULT NULL,
+    buffer_usage_limit text DEFAULT NULL,
+    first_block bigint DEFAULT 0,
+    last_block bigint DEFAULT NULL,
+    time_budget interval DEFAULT NULL,
+    yield_to_locks boolean DEFAULT false,
+    cost_delay_ms double precision DEFAULT NULL,
+    cost_limit integer DEFAULT NULL,
+    cost_mode text DEFAULT 'shared',
+    hint_bits text DEFAULT 'when_dirty',
+    max_wal_rate text DEFAULT NULL,
+    max_standby_lag text DEFAULT NULL
+) RETURNS SETOF vacuum_ext.report
+LANGUAGE c VOLATILE PARALLEL UNSAFE ROWS 2
+AS 'MODULE_PATHNAME', 'vacuum_ext_vacuum';
+COMMENT ON FUNCTION vacuum_ext.vacuum IS
+    'Vacuums a table in parallel, in the caller''s transaction, and returns a report for each heap.';
+$sql$);
+
+CALL vacuum_ext.recreate('explain', 'max_standby_lag', $sql$
+CREATE FUNCTION vacuum_ext.explain(
+    rel regclass,
+    workers integer DEFAULT NULL,
+    strategy text DEFAULT 'auto',
+    "freeze" boolean DEFAULT false,
+    disable_page_skipping boolean DEFAULT false,
+    skip_locked boolean DEFAULT false,
+    "verbose" boolean DEFAULT false,
+    and_analyze boolean DEFAULT false,
+    truncate boolean DEFAULT NULL,
+    process_toast boolean DEFAULT true,
+    maintenance_work_mem text DEFAULT NULL,
+    buffer_usage_limit text DEFAULT NULL,
+    first_block bigint DEFAULT 0,
+    last_block bigint DEFAULT NULL,
+    time_budget interval DEFAULT NULL,
+    yield_to_locks boolean DEFAULT false,
+    cost_delay_ms double precision DEFAULT NULL,
+    cost_limit integer DEFAULT NULL,
+    cost_mode text DEFAULT 'shared',
+    hint_bits text DEFAULT 'when_dirty',
+    sample_pages integer DEFAULT 3000,
+    seed bigint DEFAULT NULL,
+    max_wal_rate text DEFAULT NULL,
+    max_standby_lag text DEFAULT NULL
+) RETURNS SETOF vacuum_ext.explanation
+LANGUAGE c VOLATILE PARALLEL UNSAFE ROWS 2
+AS 'MODULE_PATHNAME', 'vacuum_ext_explain';
+COMMENT ON FUNCTION vacuum_ext.explain IS
+    'Says what vacuum_ext.vacuum would do with the same arguments, and changes nothing.';
+$sql$);
+
+CALL vacuum_ext.recreate('run', 'max_standby_lag', $sql$
+CREATE PROCEDURE vacuum_ext.run(
+    rel regclass,
+    workers integer DEFAULT NULL,
+    strategy text DEFAULT 'auto',
+    "freeze" boolean DEFAULT false,
+    disable_page_skipping boolean DEFAULT false,
+    skip_locked boolean DEFAULT false,
+    "verbose" boolean DEFAULT false,
+    and_analyze boolean DEFAULT false,
+    truncate boolean DEFAULT NULL,
+    process_toast boolean DEFAULT true,
+    maintenance_work_mem text DEFAULT NULL,
+    buffer_usage_limit text DEFAULT NULL,
+    first_block bigint DEFAULT 0,
+    last_block bigint DEFAULT NULL,
+    time_budget interval DEFAULT NULL,
+    yield_to_locks boolean DEFAULT false,
+    cost_delay_ms double precision DEFAULT NULL,
+    cost_limit integer DEFAULT NULL,
+    cost_mode text DEFAULT 'shared',
+    hint_bits text DEFAULT 'when_dirty',
+    max_wal_rate text DEFAULT NULL,
+    max_standby_lag text DEFAULT NULL
+) LANGUAGE c
+AS 'MODULE_PATHNAME', 'vacuum_ext_run';
+COMMENT ON PROCEDURE vacuum_ext.run IS
+    'Vacuums a table in parallel, in a transaction for each heap that holds back no other cleanup.';
+$sql$);
+
+CALL vacuum_ext.recreate('maintain', 'fail_on', $sql$
+CREATE PROCEDURE vacuum_ext.maintain(
+    time_budget interval DEFAULT NULL,
+    tables text[] DEFAULT '{*}',
+    exclude text[] DEFAULT '{}',
+    lock_timeout interval DEFAULT '5s',
+    workers integer DEFAULT NULL,
+    strategy text DEFAULT 'auto',
+    "freeze" boolean DEFAULT false,
+    disable_page_skipping boolean DEFAULT false,
+    "verbose" boolean DEFAULT false,
+    and_analyze boolean DEFAULT NULL,
+    truncate boolean DEFAULT NULL,
+    process_toast boolean DEFAULT true,
+    maintenance_work_mem text DEFAULT NULL,
+    buffer_usage_limit text DEFAULT NULL,
+    yield_to_locks boolean DEFAULT true,
+    cost_delay_ms double precision DEFAULT NULL,
+    cost_limit integer DEFAULT NULL,
+    cost_mode text DEFAULT 'shared',
+    hint_bits text DEFAULT 'when_dirty',
+    max_wal_rate text DEFAULT NULL,
+    max_standby_lag text DEFAULT NULL,
+    databases text[] DEFAULT NULL,
+    jobs integer DEFAULT 1,
+    fail_on text DEFAULT 'error'
+) LANGUAGE c
+AS 'MODULE_PATHNAME', 'vacuum_ext_maintain';
+COMMENT ON PROCEDURE vacuum_ext.maintain IS
+    'Vacuums and analyzes the tables that are due, most urgent first, going on where it last stopped.';
+$sql$);
+
+CALL vacuum_ext.recreate('shrink', 'lock_timeout', $sql$
+CREATE PROCEDURE vacuum_ext.shrink(
+    rel regclass,
+    reindex boolean DEFAULT true,
+    workers integer DEFAULT NULL,
+    "verbose" boolean DEFAULT false,
+    time_budget interval DEFAULT NULL,
+    yield_to_locks boolean DEFAULT true,
+    cost_delay_ms double precision DEFAULT NULL,
+    cost_limit integer DEFAULT NULL,
+    cost_mode text DEFAULT 'shared',
+    max_wal_rate text DEFAULT NULL,
+    max_standby_lag text DEFAULT NULL,
+    keep_order boolean DEFAULT true,
+    lock_timeout interval DEFAULT '1s'
+) LANGUAGE c
+AS 'MODULE_PATHNAME', 'vacuum_ext_shrink';
+COMMENT ON PROCEDURE vacuum_ext.shrink IS
+    'Gives a table''s free space back, online and in place, by moving rows away from its end.';
+$sql$);
+
+DROP ROUTINE vacuum_ext.recreate, vacuum_ext.set_rights, vacuum_ext.drop_unless_used,
+    vacuum_ext.run_outside_script;
