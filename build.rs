@@ -9,6 +9,7 @@ const HEADERS: &str = "
 #include \"access/brin_revmap.h\"
 #include \"access/heapam_xlog.h\"
 #include \"access/nbtree.h\"
+#include \"access/nbtxlog.h\"
 #include \"catalog/partition.h\"
 #include \"catalog/pg_inherits.h\"
 #include \"catalog/pg_language.h\"
@@ -32,8 +33,8 @@ const FUNCTIONS: &str = "_bt_(start_vacuum|end_vacuum|end_vacuum_callback|checkp
     |get_timeout_finish_time|err(start|code|context_msg|msg_internal|detail_internal|hint|finish)";
 const TYPES: &str = "BT(VacState|PendingFSM|VacuumPosting|VacuumPostingData|CycleId\
     |PageOpaqueData|MetaPageData|Options)|Brin(Revmap|Tuple)|FormData_pg_inherits|FSMPageData\
-    |TimeoutId|timeout_handler_proc|xl_heap_(prune|vacuum|freeze_tuple)";
-const CONSTANTS: &str = "BTP_.*|BT_(IS_POSTING|OFFSET_MASK|PIVOT_HEAP_TID_ATTR)|INDEX_ALT_TID_MASK|XLOG_HEAP2_.*\
+    |TimeoutId|timeout_handler_proc|xl_heap_(prune|vacuum|freeze_tuple)|xl_btree_reuse_page";
+const CONSTANTS: &str = "BTP_.*|BT_(IS_POSTING|OFFSET_MASK|PIVOT_HEAP_TID_ATTR)|INDEX_ALT_TID_MASK|XLOG_HEAP2_.*|XLOG_BTREE_REUSE_PAGE\
     |BRIN_PLACEHOLDER_MASK|(C|INTERNAL)languageId|InheritsRelationId|StatisticRelidAttnumInhIndexId";
 /// pgrx has these from 16 on, or the server no longer does.
 const ONLY_ON_15: &str = "heap_(prepare|execute)_freeze_tuple|log_heap_freeze";

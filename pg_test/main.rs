@@ -18,6 +18,7 @@ mod inspect;
 mod intercept;
 mod limits;
 mod maintain;
+mod multixacts;
 mod neighbours;
 mod nights;
 mod oracles;

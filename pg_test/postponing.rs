@@ -1,6 +1,6 @@
 //! Leaving a page for Reap to prune, so that it is written once.
 
-use crate::support::{BLOATED, Cluster, Comparison, Session};
+use crate::support::{BLOATED, Cluster, Comparison, MAJOR, Session};
 
 const ALWAYS: &str = "SET vacuum_ext.inject = 'postpone_all=on'";
 const COMPLETE: &str = "'t', strategy => 'complete'";
@@ -177,7 +177,7 @@ fn nothing_is_postponed_where_reap_is_in_doubt_or_the_run_must_freeze() {
         (COMPLETE, true),
         ("'t'", true),
         ("'t', \"freeze\" => true", false),
-        ("'t', time_budget => '1h'", false),
+        ("'t', time_budget => '1h'", true),
         ("'t', strategy => 'selective'", false),
         ("'t', strategy => 'heap_only'", false),
     ] {
@@ -188,9 +188,100 @@ fn nothing_is_postponed_where_reap_is_in_doubt_or_the_run_must_freeze() {
 }
 
 #[test]
-fn a_run_that_a_timeout_may_cut_keeps_what_its_scan_has_pruned() {
-    let (_cluster, db) = start(&format!("{BLOATED}; SET statement_timeout = '1h'"));
-    db.inject("index=error");
-    db.spawn_vacuum(COMPLETE).error();
-    assert_eq!(db.stored("t"), 6400);
+fn a_run_that_would_not_end_well_in_time_keeps_what_its_scan_has_pruned() {
+    // By the throttles' prices each of these needs more than half of its time.
+    for (settings, arguments) in [
+        ("SET statement_timeout = '12s'", "cost_delay_ms => 1, cost_limit => 1"),
+        ("RESET statement_timeout", "cost_delay_ms => 1, cost_limit => 1, time_budget => '12s'"),
+        ("RESET statement_timeout", "max_wal_rate => '256kB', time_budget => '15s'"),
+    ] {
+        let (_cluster, db) = start(&format!("{BLOATED}; {settings}"));
+        db.inject("scan_page@40=error");
+        db.spawn_vacuum(&format!("{COMPLETE}, workers => 0, {arguments}")).error();
+        assert!(db.stored("t") < 9600 - 40 * 13, "{settings}, {arguments}");
+    }
+}
+
+#[test]
+fn after_a_run_that_lost_its_postponed_pages_the_next_one_prunes_at_once() {
+    // Neither an error under SELECT nor a job in another database leaves any saved state.
+    let job = "CALL vacuum_ext.maintain('1 h', '{t}', databases => '{other}')";
+    for (database, call) in [("postgres", "SELECT vacuum_ext.vacuum('t')"), ("other", job)] {
+        let cluster = Cluster::start();
+        cluster.connect().run("CREATE DATABASE other");
+        let db = cluster.connect_to(database, "postgres");
+        db.run(&format!("CREATE EXTENSION IF NOT EXISTS pageinspect; {BLOATED}"));
+        let stored = "SELECT count(*) FROM generate_series(0, 239) block,
+            heap_page_items(get_raw_page('t', block)) WHERE lp_flags = 1";
+        for expected in [9600, 6400] {
+            let caller = cluster.connect();
+            caller.run(&format!("{ALWAYS}; SET statement_timeout = '1h'"));
+            caller.inject("index=error");
+            caller.error(call);
+            assert_eq!(db.int(stored), expected, "{call}");
+        }
+    }
+}
+
+#[test]
+fn pages_are_written_once_under_a_deadline_or_a_timeout() {
+    let nightly = "CALL vacuum_ext.maintain(databases => '{*}', tables => '{t}', jobs => 2,
+        time_budget => '2 hours', cost_delay_ms => 2, cost_limit => 1000, max_wal_rate => '32MB')";
+    let long = if MAJOR >= 17 { "transaction_timeout" } else { "statement_timeout" };
+    for (setting, call) in [
+        (
+            "lock_timeout",
+            "CALL vacuum_ext.run('t', time_budget => '1 hour', yield_to_locks => true)",
+        ),
+        ("statement_timeout", "CALL vacuum_ext.run('t')"),
+        (long, "SELECT vacuum_ext.vacuum('t')"),
+        ("lock_timeout", "CALL vacuum_ext.maintain('1 hour', '{t}')"),
+        ("statement_timeout", nightly),
+    ] {
+        let (cluster, db) = start(&format!("{BLOATED}; SET {setting} = '10h'"));
+        let pause = db.pause_at("indexes_done");
+        let run = db.spawn(call);
+        pause.reached();
+        assert_eq!(cluster.connect().stored("t"), 9600, "{call}");
+        pause.release();
+        run.rows();
+        assert_eq!((db.stored("t"), db.stubs("t")), (6400, 0), "{call}");
+    }
+}
+
+#[test]
+fn a_snapshot_that_is_handed_on_while_replay_waits_loses_no_more_than_under_core() {
+    for hops in [1, 2] {
+        let (primary, db) = start(
+            "CREATE TABLE t AS SELECT i, repeat('x', 164) FROM generate_series(1, 9600) i;
+             CREATE INDEX ON t (i); VACUUM FREEZE t",
+        );
+        let standby = primary.stock_standby(&["max_standby_streaming_delay = -1"]);
+        standby.catch_up(&primary);
+        let mut holder = standby.connect().old_snapshot();
+        db.run("DELETE FROM t WHERE i % 2 = 0");
+        standby.catch_up(&primary);
+        db.run(&format!("CALL vacuum_ext.run({COMPLETE}, workers => 0)"));
+        let end = db.flush_wal();
+        let replayed = || standby.connect().text("SELECT pg_last_wal_replay_lsn()");
+        let await_replay = |after: &str| {
+            standby.connect().wait_until(&format!(
+                "SELECT pg_last_wal_replay_lsn() >= '{end}' OR pg_last_wal_replay_lsn() > '{after}'
+                     AND EXISTS (SELECT FROM pg_stat_activity WHERE wait_event ~ 'ConflictSnapshot')"
+            ));
+        };
+        await_replay("0/0");
+        for _ in 0..hops {
+            let (snapshot, next) = (holder.text("SELECT pg_export_snapshot()"), holder.another());
+            next.run("BEGIN ISOLATION LEVEL REPEATABLE READ");
+            next.run(&format!("SET TRANSACTION SNAPSHOT '{snapshot}'"));
+            let before = replayed();
+            std::mem::replace(&mut holder, next).run("COMMIT");
+            await_replay(&before);
+        }
+        holder.run("SET enable_seqscan = off; SET enable_bitmapscan = off");
+        let rows = holder.int("SELECT count(*) FROM t WHERE i > 0");
+        // Core loses the rows of one page for each hop.
+        assert!(rows >= 9600 - 20 * hops, "the snapshot has lost rows: {rows} after {hops} hops");
+    }
 }

@@ -255,3 +255,19 @@ fn a_power_loss_tears_pages_that_have_no_image_in_the_wal() {
     });
     assert!(is_torn);
 }
+
+#[test]
+fn freezing_a_page_does_not_end_a_standby_cursor_on_it() {
+    let primary = Cluster::start();
+    let db = primary.connect();
+    db.run("CREATE TABLE t AS SELECT i FROM generate_series(1, 5000) i");
+    let standby =
+        primary.stock_standby(&["hot_standby_feedback = on", "max_standby_streaming_delay = 0"]);
+    db.burn_xids(1);
+    standby.catch_up(&primary);
+    let cursor = standby.connect().open_cursor("SELECT i FROM t");
+    db.run("CALL vacuum_ext.run('t', \"freeze\" => true)");
+    assert_eq!(db.map_bits("t").1, db.pages("t"));
+    standby.catch_up(&primary);
+    assert_eq!(cursor.rows("FETCH ALL c").len(), 4999);
+}

@@ -156,6 +156,26 @@ fn a_long_wait_is_logged_as_cores_is_and_a_bystanders_does_not_hasten_it() {
         .filter_map(|line| line.split_once("still waiting for Share")?.1.split_once("after "));
     let times: Vec<f64> =
         logged.map(|(_, time)| time.trim_end_matches(" ms").parse().unwrap()).collect();
-    assert!((1..=3).contains(&times.len()) && times[0] >= 500.0, "{times:?}");
+    assert!(times.len() == 1 && times[0] >= 500.0, "{times:?}");
+    assert_eq!(log.matches("acquired ShareUpdateExclusiveLock").count(), 1, "{log}");
     assert_eq!(db.text("SHOW log_lock_waits"), "on");
+}
+
+#[test]
+fn a_long_wait_is_logged_though_we_look_for_a_deadlock_early() {
+    let (cluster, db) =
+        start(&format!("{BLOATED}; SET log_lock_waits = on; SET deadlock_timeout = 500"));
+    let (holder, dropper) = (db.another(), db.another());
+    holder.run("BEGIN; LOCK t");
+    let run = db.spawn_vacuum("'t'");
+    holder.wait_until_blocked(&db);
+    // It waits for the running call, which is what makes us look.
+    let drop = dropper.spawn("DROP EXTENSION vacuum_ext");
+    holder.wait_until_blocked(&dropper);
+    wait_until_queued_for(&db, "1500 ms");
+    holder.run("COMMIT");
+    run.rows();
+    drop.rows();
+    let lines = |verb| cluster.log().matches(&format!("process {} {verb}", db.pid)).count();
+    assert_eq!([lines("still waiting for"), lines("acquired")], [1, 1]);
 }

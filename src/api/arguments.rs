@@ -3,6 +3,7 @@
 use crate::engine::options::{Hints, Options};
 use crate::jobs::request::Request;
 use crate::pg::process::lock::Wait;
+use crate::pg::process::server;
 use crate::pg::process::throttle::wal::WalLimits;
 use crate::pg::runtime::error::{Code, Error};
 use crate::pg::runtime::{settings, text};
@@ -87,6 +88,7 @@ pub fn pace(call: &Call) -> Options {
             &[("shared", Mode::Shared), ("divided", Mode::Divided)],
         ),
         deadline: deadline(call),
+        times_out_at: server::times_out_at(),
         wal_limits: wal_limits(call),
         ..Options::default()
     }

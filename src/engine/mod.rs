@@ -4,6 +4,7 @@ pub mod leader;
 pub mod options;
 pub mod plan;
 pub mod report;
+pub mod settling;
 pub mod steps;
 pub mod team;
 mod worker;

@@ -41,6 +41,8 @@ pub struct Options {
     pub first_block: Block,
     pub last_block: Option<Block>,
     pub deadline: Option<Instant>,
+    /// When a timeout ends the call with an error. A job's worker has no such timer of its own.
+    pub times_out_at: Option<Instant>,
     pub yield_to_locks: bool,
     pub cost_delay_ms: Option<f64>,
     pub cost_limit: Option<u32>,

@@ -4,15 +4,17 @@
 //! `parallel_vacuum_compute_workers`.
 
 use super::options::Options;
+use super::settling::Settled;
 use crate::pg::heap::{Heap, visibility_map};
 use crate::pg::index::Index;
 use crate::pg::index::parallel_safety::{self, Safety};
 use crate::pg::process::lock::{Lock, Wait};
-use crate::pg::process::server::Server;
+use crate::pg::process::server::{self, Server};
 use crate::pg::runtime::error::{Code, Error};
 use crate::pg::runtime::inject;
 use crate::pg::runtime::settings::{POSTPONE_PRUNING, SEARCH_BTREES, SPLIT_BTREES};
 use crate::pg::stats::aging;
+use crate::pg::stats::unreaped::Unreaped;
 use model::Block;
 use model::layout::xid::Cutoffs;
 use model::policy::eager::Allowance;
@@ -37,12 +39,15 @@ pub struct Plan<'h> {
     pub past: &'h Past,
     pub server: Server,
     pub started: Instant,
+    /// The deadline or a timeout, whichever comes first.
+    pub ends_at: Option<Instant>,
     /// Largest first, each with its size now.
     pub indexes: Vec<(Index, IndexNow)>,
     pub index_cleanup: IndexCleanup,
     pub cutoffs: Cutoffs,
+    pub settled: Settled,
     pub aggressive: bool,
-    /// The table's size. Pages that are added later hold only IDs newer than the cutoffs.
+    /// The table's size. Pages that are added later get no ID from before `settled`.
     pub pages: Block,
     pub blocks: Range<Block>,
     pub reads: ranges::Reads,
@@ -55,7 +60,10 @@ impl<'h> Plan<'h> {
         options: &Options,
         past: &'h Past,
     ) -> Self {
-        let cutoffs = || aging::cutoffs(heap, options.freeze, options.own_ages);
+        let cutoffs = || {
+            let (cutoffs, aggressive) = aging::cutoffs(heap, options.freeze, options.own_ages);
+            (cutoffs, aggressive, Settled::find(heap, &cutoffs, options, past.settling))
+        };
         let plan = Self::with(heap, (options, past), indexes, cutoffs);
         let relations = plan.indexes.iter().map(|(index, _)| &**index).chain([&**heap]);
         if let Some(new) = relations.into_iter().find(|relation| relation.is_uncommitted()) {
@@ -67,8 +75,11 @@ impl<'h> Plan<'h> {
 
     /// The plan that a run would make, on a standby too. `None` if an index is locked.
     pub fn preview(heap: &'h Heap, options: &Options, past: &'h Past) -> Option<Self> {
-        let clock = || aging::clock(Some(heap), options.own_ages);
-        let cutoffs = || clock().cutoffs(heap.frozen_horizon(), options.freeze);
+        let cutoffs = || {
+            let clock = aging::clock(Some(heap), options.own_ages);
+            let (cutoffs, aggressive) = clock.cutoffs(heap.frozen_horizon(), options.freeze);
+            (cutoffs, aggressive, Settled::nothing(&cutoffs))
+        };
         let indexes = Index::open_all(heap, Lock::Inspect, Wait::No)?;
         Some(Self::with(heap, (options, past), indexes, cutoffs))
     }
@@ -77,7 +88,7 @@ impl<'h> Plan<'h> {
         heap: &'h Heap,
         (options, past): (&Options, &'h Past),
         indexes: Vec<Index>,
-        cutoffs: impl FnOnce() -> (Cutoffs, bool),
+        cutoffs: impl FnOnce() -> (Cutoffs, bool, Settled),
     ) -> Self {
         let (started, server) = (Instant::now(), Server::now());
         let sized = |index: Index| {
@@ -93,8 +104,8 @@ impl<'h> Plan<'h> {
         indexes.sort_by_key(|(_, size)| std::cmp::Reverse(size.pages));
 
         // The cutoffs come first, then the size, then the map: whatever changes after each
-        // reading is newer than the cutoffs.
-        let (cutoffs, aggressive) = cutoffs();
+        // reading is no older than what has settled.
+        let (cutoffs, aggressive, settled) = cutoffs();
         inject::point("cutoffs", 0);
         let pages = heap.pages();
         let end = options.last_block.map_or(pages, |last| last.saturating_add(1).min(pages));
@@ -113,9 +124,14 @@ impl<'h> Plan<'h> {
             past,
             server,
             started,
+            ends_at: [options.deadline, options.times_out_at, server::times_out_at()]
+                .into_iter()
+                .flatten()
+                .min(),
             indexes,
             index_cleanup: options.index_cleanup.unwrap_or_else(|| heap.index_cleanup()),
             cutoffs,
+            settled,
             aggressive: aggressive || options.disable_page_skipping,
             pages,
             blocks,
@@ -143,15 +159,14 @@ impl<'h> Plan<'h> {
     }
 
     /// Whether Scan may leave pages unpruned. Reap may never come, and those pages then keep their
-    /// dead tuples and old IDs: so not if the run must freeze, or is likely to be stopped.
+    /// dead tuples and old IDs: so not if the run must freeze, or must make up for such a loss.
     pub fn may_postpone(&self) -> bool {
         POSTPONE_PRUNING.get()
             && !self.indexes.is_empty()
             && !self.aggressive
-            && self.options.deadline.is_none()
-            && !self.server.has_timeout
             && !self.past.is_unfinished
             && !self.server.snapshots_can_expire
+            && !Unreaped::of(self.heap).is_set()
     }
 
     /// Whether a page that Scan dirties may be evicted, or meet a checkpoint, before Reap.

@@ -12,6 +12,7 @@ use model::Block;
 use model::layout::xid::Horizon;
 use model::policy::past::LastRun;
 use model::policy::search::Record;
+use model::policy::settling::Settling;
 use model::policy::strategy::Strategy;
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -90,10 +91,16 @@ pub struct Report {
     /// For the next run's strategy, if this one saw the whole table.
     #[serde(skip)]
     pub last_run: Option<LastRun>,
+    /// See `Past`.
+    #[serde(skip)]
+    pub settling: Settling,
     /// The scan got this far, which is past `next_block` if its round was cut short.
     #[serde(skip)]
     pub scanned_to: Block,
-    /// No block before `scanned_to` holds an older ID. See `Options::evidence`.
+    /// Some pages between those two were postponed, and have not been pruned.
+    #[serde(skip)]
+    pub has_unpruned: bool,
+    /// No other page before `scanned_to` holds an older ID. See `Options::evidence`.
     #[serde(skip)]
     pub evidence: Option<Horizon>,
 }
@@ -183,7 +190,9 @@ impl Report {
             usage: total.usage,
             delay_ms: total.delay_ms.round() as u64,
             reason: decision.map(|decision| decision.reason.clone()).unwrap_or_default(),
+            settling: plan.settled.settling,
             scanned_to: totals.scanned_to,
+            has_unpruned: scan_counts.postponed_horizon.is_some(),
             ..Self::default()
         };
         for clause in remarks(plan, totals, &details) {

@@ -30,6 +30,7 @@ pointer_free!(Options {
     first_block,
     last_block,
     deadline,
+    times_out_at,
     yield_to_locks,
     cost_delay_ms,
     cost_limit,

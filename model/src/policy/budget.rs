@@ -11,6 +11,11 @@ const MARGIN: f64 = 1.2;
 const SLACK_SHARE: f64 = 0.1;
 const MOST_SLACK_MS: f64 = 1000.0;
 
+/// Pruning is put off only while the rest of the run fits this many times into the time left.
+const ROOM_TO_POSTPONE: f64 = 2.0;
+/// A scan that postpones only reads. To change and log a page takes about this many times as long.
+const WRITING_FACTOR: f64 = 3.0;
+
 /// Milliseconds of wall-clock time for one page.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Pace {
@@ -19,6 +24,8 @@ pub struct Pace {
     /// What the throttle charges.
     pub read: f64,
     pub dirty: f64,
+    /// What `max_wal_rate` charges for a page image.
+    pub image: f64,
 }
 
 /// What the scan has found that later steps must deal with.
@@ -26,6 +33,8 @@ pub struct Pace {
 pub struct Backlog {
     pub stubs: u64,
     pub stub_pages: u64,
+    /// Those among them that are still to be pruned.
+    pub postponed_pages: u64,
     pub indexes: u64,
     pub index_pages: u64,
 }
@@ -44,9 +53,23 @@ impl Pace {
         backlog.index_pages as f64 * (self.work + self.read) + dirtied as f64 * self.dirty
     }
 
+    /// `work` knows nothing of the writes that the scan has put off.
+    fn reap(self, backlog: Backlog) -> f64 {
+        let pruning = self.work * (WRITING_FACTOR - 1.0) + self.image;
+        self.heap_pages(backlog.stub_pages) + backlog.postponed_pages as f64 * pruning
+    }
+
     /// Indexes and Reap.
     pub fn rest(self, backlog: Backlog) -> f64 {
-        self.index_pass(backlog) + self.heap_pages(backlog.stub_pages)
+        self.index_pass(backlog) + self.reap(backlog)
+    }
+
+    /// Whether a scan with `unscanned` pages to go, which expects to find `backlog` in all, is well
+    /// within `left_ms` of the end of Reap.
+    pub fn leaves_room_to_postpone(self, unscanned: u64, backlog: Backlog, left_ms: f64) -> bool {
+        let (work, dirty) = (self.work * WRITING_FACTOR, self.dirty + self.image);
+        let writing = Pace { work, dirty, ..self }.rest(Backlog { postponed_pages: 0, ..backlog });
+        (unscanned as f64 * (self.work + self.read) + writing) * ROOM_TO_POSTPONE <= left_ms
     }
 
     /// The time to keep back from a budget of `budget_ms` for Indexes and Reap.
@@ -56,7 +79,7 @@ impl Pace {
         }
         let slack = (budget_ms * SLACK_SHARE).min(MOST_SLACK_MS);
         (self.index_pass(backlog) * MARGIN + slack).min(budget_ms * SHARE_FOR_INDEXES)
-            + self.heap_pages(backlog.stub_pages) * MARGIN
+            + self.reap(backlog) * MARGIN
     }
 }
 
@@ -72,12 +95,28 @@ mod tests {
         fn the_reserve_grows_with_the_backlog_and_leaves_time_to_scan(
             stubs in 1u64..1 << 30, index_pages in 0u64..1 << 30, budget in 1.0f64..1e7,
         ) {
-            let pace = Pace { work: 0.01, read: 0.02, dirty: 0.2 };
-            let backlog = Backlog { stubs, stub_pages: 0, indexes: 2, index_pages };
+            let pace = Pace { work: 0.01, read: 0.02, dirty: 0.2, image: 0.25 };
+            let backlog = Backlog { stubs, stub_pages: 0, postponed_pages: 0, indexes: 2, index_pages };
             let more = Backlog { stubs: stubs * 2, stub_pages: 1, ..backlog };
             prop_assert_eq!(pace.reserve(Backlog { stubs: 0, ..backlog }, budget), 0.0);
             prop_assert!(pace.reserve(backlog, budget) < budget);
             prop_assert!(pace.reserve(backlog, budget) < pace.reserve(more, budget));
+        }
+
+        #[test]
+        fn postponing_ends_well_before_the_scan_must(
+            costs in [0.0f64..1.0, 0.0f64..1.0, 0.0f64..1.0, 0.0f64..1.0],
+            pages in 1u64..1 << 20, index_pages in 0u64..1 << 20, left in 2e3f64..1e8,
+        ) {
+            let pace = Pace { work: costs[0], read: costs[1], dirty: costs[2], image: costs[3] };
+            let backlog = Backlog {
+                stubs: pages * 9, stub_pages: pages, postponed_pages: pages, indexes: 2, index_pages,
+            };
+            if pace.leaves_room_to_postpone(0, backlog, left) {
+                prop_assert!(pace.rest(backlog) * 2.0 <= left * 1.000_001);
+                prop_assert!(pace.reserve(backlog, left) < left);
+            }
+            prop_assert!(pace.leaves_room_to_postpone(pages, backlog, 1e8));
         }
     }
 }

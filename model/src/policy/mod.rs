@@ -6,6 +6,7 @@ pub mod eager;
 pub mod past;
 pub mod queue;
 pub mod search;
+pub mod settling;
 pub mod staleness;
 pub mod strategy;
 pub mod throttle;

@@ -1,6 +1,7 @@
 //! What earlier runs on a heap have left for the next one to go by. Its fields are stored by name.
 
 use super::search::{self, Prospect, Record};
+use super::settling::Settling;
 use serde::{Deserialize, Serialize};
 
 /// Work that has been put off this many times running is done the next time.
@@ -27,6 +28,8 @@ pub struct Past {
     /// Of the B-trees that have been searched.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub searches: Vec<Record>,
+    #[serde(default, skip_serializing_if = "Settling::is_unknown")]
+    pub settling: Settling,
 }
 
 impl Past {

@@ -68,4 +68,8 @@ pub struct Findings {
     pub horizon: Horizon,
     /// Covers the dead tuples, which matters when they cannot be pruned.
     pub dead_horizon: Horizon,
+    /// The oldest member of the multixacts that an `UPDATE` may yet copy to another page.
+    pub roaming: Option<Xid>,
+    /// A row has left the page under a lock since the cutoffs, and may have taken such a copy along.
+    pub has_roamed: bool,
 }

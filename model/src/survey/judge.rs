@@ -2,7 +2,7 @@
 
 use super::findings::{Fate, Findings, Status, Transactions};
 use crate::layout::heap_page::*;
-use crate::layout::xid::{Cutoffs, Horizon, Xid};
+use crate::layout::xid::{Cutoffs, Horizon, Mxid, Xid};
 
 /// Aligned so that it is copied as one word.
 #[derive(Clone, Copy)]
@@ -47,6 +47,12 @@ impl Judge {
             let multixact = server.multixact(tuple, &self.cutoffs);
             (horizon, must_freeze) = (multixact.horizon, multixact.must_freeze);
             xmax = multixact.updater.unwrap_or(Xid::INVALID);
+            if !Mxid(xact.xmax).precedes(self.cutoffs.oldest.mxid) {
+                let found = &mut self.found;
+                found.roaming = Some(found.roaming.unwrap_or(horizon.xid).older(horizon.xid));
+                found.has_roamed |=
+                    !xmax.precedes(self.cutoffs.oldest.xid) && tuple.infomask2() & HOT_UPDATED == 0;
+            }
         }
         horizon.include(xmax);
         horizon.include(xact.unfrozen_xmin().unwrap_or(Xid::INVALID));

@@ -9,6 +9,7 @@ use crate::engine::team::shared_state::Approach;
 use crate::engine::team::totals::{RunTotals, ScanCounts};
 use crate::pg::index::Index;
 use crate::pg::runtime::inject;
+use crate::pg::stats::unreaped::Unreaped;
 use model::policy::past::{IndexNow, LastRun, Spread};
 use model::policy::search::{self, Prospect, Record, Tries};
 use model::policy::strategy::{self, Decision, Facts, Strategy};
@@ -35,7 +36,9 @@ pub(in crate::engine) fn lead_postponement(leader: &Leader) {
         reaps.then_some(if is_certain || is_partial || is_forced { 0 } else { fewest })
     };
     let is_due = plan.may_postpone() && (plan.would_write_twice() || is_forced);
-    leader.me.shared.control.postpones_after.set(is_due.then(after).flatten());
+    let after = is_due.then(after).flatten();
+    after.inspect(|_| Unreaped::of(plan.heap).set());
+    leader.me.shared.control.postpones_after.set(after);
 }
 
 /// Says which B-trees are to be searched for this round's stubs.

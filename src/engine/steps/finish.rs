@@ -3,6 +3,7 @@
 //! Stands in for the end of `heap_vacuum_rel`, and for `update_relstats_all_indexes`.
 
 use super::choose;
+use super::horizon::evidence;
 use super::truncate::Truncation;
 use super::unread::Unread;
 use crate::engine::plan::Plan;
@@ -65,13 +66,12 @@ pub fn finish(
         }
         None => heap.recorded_size(),
     };
-    let evidence = evidence(plan, totals);
     let unchanged = plan.covers_table() && plan.reads.to_scan == 0 && scan_counts.eager_pages == 0;
     let statistics = Statistics {
         size,
         map: if unchanged { plan.reads.map } else { visibility_map::count(heap, 0..plan.pages) },
         has_index: plan.options.owns_transaction.then_some(!plan.indexes.is_empty()),
-        horizon: evidence.filter(|_| reached_end),
+        horizon: evidence::of_scanned(plan, totals).filter(|_| reached_end),
     };
     let relfrozenxid_advanced = relstats::write(heap, &statistics, plan.options.lock_wait);
     // Reporting resets the counts that bring autovacuum, which the rest of the table still needs.
@@ -82,7 +82,7 @@ pub fn finish(
     }
     Finished {
         relfrozenxid_advanced,
-        evidence,
+        evidence: evidence::of_done(plan, totals),
         truncation,
         ends_pass,
         last_run: saw_table.then(|| choose::remember(plan, totals, size.rows as u64)),
@@ -98,17 +98,6 @@ fn pages_to_recycle(plan: &Plan, totals: &RunTotals) -> u32 {
         (pages > size.pages / RECYCLE_FRACTION).then_some(pages)
     });
     waiting.fold(0, u32::saturating_add)
-}
-
-/// The oldest IDs in the blocks before `scanned_to`, if every unfrozen one of them was read.
-fn evidence(plan: &Plan, totals: &RunTotals) -> Option<Horizon> {
-    let mut horizon = plan.cutoffs.oldest;
-    if plan.options.first_block > 0 {
-        horizon.merge(plan.options.evidence?);
-    }
-    let found = [totals.scan_counts.horizon, totals.scan_counts.postponed_horizon];
-    found.into_iter().flatten().for_each(|found| horizon.merge(found));
-    (plan.reads.skipped_visible == 0).then_some(horizon)
 }
 
 fn write_index_statistics(heap: &VacuumHeap, plan: &Plan, totals: &RunTotals) {

@@ -17,6 +17,7 @@ use crate::pg::process::usage::Usage;
 use crate::pg::process::watch::Stop;
 use crate::pg::runtime::error::{Error, Place};
 use crate::pg::runtime::inject;
+use crate::pg::sql::store::widen;
 use model::layout::dead_set::DeadSet;
 use model::policy::strategy::{Decision, Strategy};
 use std::sync::atomic::Ordering::Relaxed;
@@ -24,12 +25,15 @@ use std::time::Instant;
 
 /// An access method's callback keeps up with the other participants about once a page.
 const ENTRIES_PER_POLL: u32 = 256;
+/// No snapshot is handed on this many times within one wait of replay.
+const MOST_ANNOUNCEMENTS: u64 = 1024;
 
 /// Returns what Reap needs, if no index points to this round's stubs any more.
 pub fn lead_deletion(leader: &mut Leader, decision: &Decision) -> Result<Option<Reapable>, Stop> {
     if leader.round().0 == 0 || !decision.indexes.contains(&true) {
         return Ok(None);
     }
+    announce_postponed(leader);
     choose::lead_approaches(leader);
     lead(leader, Step::Indexes, delete, |at, index| {
         decision.indexes[at].then(|| index.worker_may_delete() && is_portable(index))
@@ -39,6 +43,17 @@ pub fn lead_deletion(leader: &mut Leader, decision: &Decision) -> Result<Option<
     let receipts = Vec::from_iter(leader.totals.indexes.iter().filter_map(|result| result.receipt));
     let proof = Reapable::prove(leader.me.heap, leader.dead.set(), &receipts);
     Ok(proof.filter(|_| decision.strategy == Strategy::Complete && !leader.check_failsafe()))
+}
+
+/// The record that removes an index entry raises no conflict on a standby. Replay lists the sessions
+/// in conflict once for each record, and misses one that imports a snapshot while it waits. So there
+/// is a record for each page, as in core.
+fn announce_postponed(leader: &mut Leader) {
+    let deleter = std::mem::take(&mut leader.totals.scan_counts.postponed_deleter);
+    let pages = leader.me.shared.control.gauges.postponed_pages.load(Relaxed);
+    if deleter.is_normal() {
+        leader.me.heap.announce_removal(widen(deleter), pages.min(MOST_ANNOUNCEMENTS));
+    }
 }
 
 pub fn lead_cleanup(leader: &mut Leader) -> Result<(), Stop> {

@@ -102,10 +102,12 @@ impl<'a> Scanner<'a> {
     }
 
     fn clean(&mut self, page: Locked<Cleanup>) -> Space {
-        let stub_pages = &self.me.shared.control.gauges.stub_pages;
+        let control = self.me.shared.control;
         let postpones = self.writer.is_some()
-            && self.postpones_after.is_some_and(|after| stub_pages.load(Relaxed) >= after);
+            && self.postpones_after.is_some_and(|n| control.gauges.stub_pages.load(Relaxed) >= n)
+            && control.has_room_to_postpone.load(Relaxed);
         let (mut page, scan_counts) = (self.pruner.survey(page), &mut self.scan_counts);
+        scan_counts.has_roamed |= page.survey().found.has_roamed;
         scan_counts.tuples += u64::from(page.survey().found.tuples);
         scan_counts.tuple_bytes += page.locked().page().tuple_bytes() as u64;
         if page.locked().page().is_new() {
@@ -113,6 +115,12 @@ impl<'a> Scanner<'a> {
         }
         if postpones && page.may_postpone() {
             self.is_postponed = true;
+            let found = page.survey().found;
+            // By the time of Reap, these may have been copied to a page that nobody reads again.
+            scan_counts.hold(found.roaming);
+            scan_counts.postponed_deleter =
+                scan_counts.postponed_deleter.newer(found.newest_deleter);
+            control.gauges.postponed_pages.fetch_add(1, Relaxed);
             update_map(self.me.heap, &mut page, &self.map, Hints::WhenDirty);
             return Space::Free(page.locked().free_space());
         }
@@ -130,6 +138,9 @@ impl<'a> Scanner<'a> {
     fn observe(&mut self, page: Locked<Shared>, waits_for: Work) -> Option<Space> {
         let (params, surveyed) = (self.me.shared.params, self.pruner.survey(page));
         let (found, page) = (surveyed.survey().found, surveyed.locked());
+        // These can leave the page while we wait for it.
+        self.scan_counts.hold(found.roaming);
+        self.scan_counts.has_roamed |= found.has_roamed;
         let too_old =
             [found.horizon, found.dead_horizon].map(|ids| ids.precedes(params.cutoffs.freeze));
         let is_prunable = waits_for == Work::AlsoPruning && !surveyed.survey().dead.is_empty();

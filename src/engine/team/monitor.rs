@@ -9,6 +9,7 @@ use crate::pg::process::usage::Usage;
 use crate::pg::process::watch::{self, Watch};
 use crate::pg::runtime::error;
 use crate::pg::stats::progress::{Phase, Progress};
+use model::layout::page::PAGE_SIZE;
 use model::policy::budget::{Backlog, Pace};
 use model::statistics::Amounts;
 use std::cell::Cell;
@@ -21,6 +22,8 @@ const FIRST_MESSAGE: Duration = Duration::from_secs(1);
 const LONGEST_SILENCE: Duration = Duration::from_secs(30);
 /// Eager freezing leaves three times as much of the budget as it takes.
 const LEFT_PER_FREEZING: f64 = 3.0;
+/// The pace of fewer pages than this is mostly that of the run's start.
+const FEWEST_FOR_PACE: u64 = 256;
 
 pub struct Monitor<'a> {
     plan: &'a Plan<'a>,
@@ -34,6 +37,8 @@ pub struct Monitor<'a> {
     amounts: Cell<Amounts>,
     /// Index and Reap pages of the rounds that have ended.
     earlier_pages: Cell<u64>,
+    /// The pages that those rounds have scanned.
+    scanned_before: Cell<u64>,
     next_tick: Cell<Instant>,
     next_message: Cell<Instant>,
 }
@@ -57,6 +62,7 @@ impl<'a> Monitor<'a> {
             own_index: Cell::default(),
             amounts: Cell::new(Amounts { pages, dead_set_limit, ..Amounts::default() }),
             earlier_pages: Cell::default(),
+            scanned_before: Cell::default(),
             next_tick: Cell::new(plan.started),
             next_message: Cell::new(plan.started + FIRST_MESSAGE),
         }
@@ -89,6 +95,8 @@ impl<'a> Monitor<'a> {
         self.earlier_pages.set(self.earlier_pages.get() + pages);
         gauges.stubs.store(0, Relaxed);
         gauges.stub_pages.store(0, Relaxed);
+        gauges.postponed_pages.store(0, Relaxed);
+        self.scanned_before.set(gauges.scanned.load(Relaxed));
         let amounts = self.amounts.get();
         self.amounts.set(Amounts { pages_vacuumed: amounts.pages_scanned, ..amounts });
     }
@@ -113,6 +121,9 @@ impl<'a> Monitor<'a> {
             if self.shared.params.rate.is_on() && !self.step.get().is_in_indexes() {
                 watch::wake_workers();
             }
+        }
+        if self.step.get() == Step::Scan {
+            self.shared.control.has_room_to_postpone.store(self.has_room_to_postpone(now), Relaxed);
         }
         let amounts = self.measure(now);
         self.amounts.set(amounts);
@@ -163,6 +174,7 @@ impl<'a> Monitor<'a> {
         Backlog {
             stubs: gauges.stubs.load(Relaxed),
             stub_pages,
+            postponed_pages: gauges.postponed_pages.load(Relaxed),
             indexes: self.shared.indexes.len() as u64,
             index_pages: self.plan.index_pages_to_read(stub_pages),
         }
@@ -183,7 +195,27 @@ impl<'a> Monitor<'a> {
                 / self.pages_done().max(1) as f64,
             read: charge(Usage { buffer_reads: 1, buffer_hits: 1, ..Usage::default() }),
             dirty: charge(Usage { buffer_dirtied: 1, ..Usage::default() }),
+            image: match self.plan.server.writes_page_images && self.plan.heap.needs_wal() {
+                true => self.shared.params.wal_limits.ms_for(PAGE_SIZE) * jobs,
+                false => 0.0,
+            },
         }
+    }
+
+    /// Takes the rest of the table to be like this round's start, and at first to be all stubs.
+    fn has_room_to_postpone(&self, now: Instant) -> bool {
+        let Some(ends_at) = self.plan.ends_at else { return true };
+        let (scanned, found) = (self.shared.control.gauges.scanned.load(Relaxed), self.backlog());
+        let unscanned = u64::from(self.plan.reads.to_scan).saturating_sub(scanned);
+        let per_page =
+            |count: u64| (count + 1) as f64 / (scanned - self.scanned_before.get() + 1) as f64;
+        let in_all = |count: u64| count + (unscanned as f64 * per_page(count)) as u64;
+        let stub_pages = in_all(found.stub_pages);
+        let index_pages = self.plan.index_pages_to_read(stub_pages);
+        let expected = Backlog { stubs: in_all(found.stubs), stub_pages, index_pages, ..found };
+        let (pace, done) = (self.pace(now), self.pages_done().max(1));
+        let work = pace.work * done as f64 / done.max(FEWEST_FOR_PACE) as f64;
+        Pace { work, ..pace }.leaves_room_to_postpone(unscanned, expected, ms(now, ends_at))
     }
 
     /// Whether the time that is left is needed for Indexes and Reap, or for other tables.

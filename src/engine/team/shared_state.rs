@@ -131,11 +131,20 @@ pub struct Gauges {
     /// In this round.
     pub stubs: AtomicU64,
     pub stub_pages: AtomicU64,
+    pub postponed_pages: AtomicU64,
     pub index_pages: AtomicU64,
     pub reaped: AtomicU64,
     pub delay_micros: AtomicU64,
 }
-pointer_free!(Gauges { scanned, stubs, stub_pages, index_pages, reaped, delay_micros });
+pointer_free!(Gauges {
+    scanned,
+    stubs,
+    stub_pages,
+    postponed_pages,
+    index_pages,
+    reaped,
+    delay_micros
+});
 
 /// Opens and closes the steps, and hands out their work.
 #[derive(Default)]
@@ -158,6 +167,8 @@ pub struct Control {
     pub may_keep: AtomicU32,
     /// Once this round has stubs on so many pages, Scan leaves pruning to Reap.
     pub postpones_after: SharedCell<Option<u64>>,
+    /// It does so only while Reap is expected to end in time.
+    pub has_room_to_postpone: AtomicBool,
     /// Eager freezing's next region, and how many more pages it may freeze.
     pub next_region: AtomicU32,
     pub may_freeze: AtomicU32,
@@ -179,6 +190,7 @@ pointer_free!(Control {
     hold,
     may_keep,
     postpones_after,
+    has_room_to_postpone,
     next_region,
     may_freeze,
     scan_claims,

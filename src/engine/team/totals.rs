@@ -7,7 +7,7 @@ use crate::pg::process::pointer_free::pointer_free;
 use crate::pg::process::usage::Usage;
 use crate::pg::process::watch::Stop;
 use model::Block;
-use model::layout::xid::Horizon;
+use model::layout::xid::{Horizon, Xid};
 use model::policy::strategy::Decision;
 use serde::{Serialize, Serializer};
 
@@ -57,10 +57,16 @@ pub struct ScanCounts {
     /// Just past the last page on which a tuple stays.
     pub occupied_end: Block,
     pub horizon: Option<Horizon>,
+    /// The oldest member of a multixact that may be on any page by now.
+    pub roaming: Option<Xid>,
+    /// See `Findings`.
+    pub has_roamed: bool,
     /// Pages that were left for Reap to prune. Their dead tuples count as stubs.
     pub postponed_pages: u64,
     /// The IDs on those pages, until Reap has seen what stays of them.
     pub postponed_horizon: Option<Horizon>,
+    /// The newest deleter of their dead tuples, until the standbys have been told.
+    pub postponed_deleter: Xid,
     /// All-visible pages that were read only to be frozen. They are not among `pages`.
     pub eager_pages: u32,
 }
@@ -80,14 +86,21 @@ pointer_free!(ScanCounts {
     tuple_bytes,
     occupied_end,
     horizon,
+    roaming,
+    has_roamed,
     postponed_pages,
     postponed_horizon,
+    postponed_deleter,
     eager_pages
 });
 
 impl ScanCounts {
     pub fn include(&mut self, horizon: Horizon) {
         self.horizon.get_or_insert(horizon).merge(horizon);
+    }
+
+    pub fn hold(&mut self, roaming: Option<Xid>) {
+        self.roaming = self.roaming.into_iter().chain(roaming).reduce(Xid::older);
     }
 
     pub fn include_postponed(&mut self, horizon: Horizon) {
@@ -110,7 +123,10 @@ impl ScanCounts {
         self.tuple_bytes += other.tuple_bytes;
         self.occupied_end = self.occupied_end.max(other.occupied_end);
         other.horizon.into_iter().for_each(|horizon| self.include(horizon));
+        self.hold(other.roaming);
+        self.has_roamed |= other.has_roamed;
         self.postponed_pages += other.postponed_pages;
+        self.postponed_deleter = self.postponed_deleter.newer(other.postponed_deleter);
         other.postponed_horizon.into_iter().for_each(|horizon| self.include_postponed(horizon));
         self.eager_pages += other.eager_pages;
     }
@@ -184,6 +200,8 @@ pub struct RunTotals {
     pub scanned_to: Block,
     /// and before this one, its round has ended too.
     pub done_to: Block,
+    /// For the copies of multixacts that were open at the start.
+    pub has_looked_again: bool,
     pub stop: Option<Stop>,
     pub stopped_in_indexes: bool,
     /// A page that somebody else's pin kept from being frozen.

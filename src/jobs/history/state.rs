@@ -64,7 +64,9 @@ pub struct Pass {
     /// The table's `relfrozenxid` and `relminmxid`. When they move, a pass has been completed.
     began_under: WideHorizon,
     next_block: Block,
-    /// No block before `next_block` holds an older ID.
+    /// No block before `next_block` holds an older ID, or can get one. What 0.1.0 and 0.2.0 stored
+    /// as `evidence` did not allow for copies of multixacts, and is passed over.
+    #[serde(rename = "settled_evidence")]
     evidence: Option<WideHorizon>,
     /// The last window was too short for the indexes.
     stalled: bool,
@@ -165,6 +167,10 @@ impl State {
     pub fn learn(&mut self, report: &mut Report, window: Option<Pass>) {
         let past = &mut self.now.past;
         past.searches = std::mem::take(&mut report.searches);
+        // Only a pass over several windows has a use for it.
+        if window.is_some_and(|pass| pass.next_block > 0 || report.next_block.is_some()) {
+            past.settling = report.settling;
+        }
         if report.ends_pass && report.outcome == Outcome::Done {
             past.is_unfinished = false;
             // Stubs that outlast even the run that was owed are there by the user's wish.
@@ -195,7 +201,8 @@ impl Pass {
         // A window that ends before its index pass leaves its blocks to be done again. The first
         // time, that may only mean that the table's turn came late. If it happens twice running, no
         // window is long enough, and the same blocks would be scanned for ever while the rest ages.
-        let next_block = if stalled && self.stalled { report.scanned_to } else { done_to };
+        let moves_on = stalled && self.stalled && !report.has_unpruned;
+        let next_block = if moves_on { report.scanned_to } else { done_to };
         if next_block > done_to {
             report.next_block = Some(next_block).filter(|&block| block < report.pages);
             report.remark(&format!(

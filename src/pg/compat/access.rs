@@ -1,5 +1,6 @@
 //! Privileges, and the fields of an open relation.
 
+use crate::pg::runtime::ffi;
 use pgrx::pg_sys::{self, Oid, RelationData};
 
 /// Whether the current role may `VACUUM` the relation.
@@ -62,13 +63,12 @@ pub fn snapshots_can_expire() -> bool {
     return false;
 }
 
-pub fn has_transaction_timeout() -> bool {
-    #[cfg(any(feature = "pg15", feature = "pg16"))]
-    return false;
+/// The timers that end a statement with an error.
+pub const TIMEOUTS: &[ffi::TimeoutId::Type] = &[
+    ffi::TimeoutId::STATEMENT_TIMEOUT,
     #[cfg(any(feature = "pg17", feature = "pg18"))]
-    // SAFETY: reads a setting.
-    return unsafe { pg_sys::TransactionTimeout } > 0;
-}
+    ffi::TimeoutId::TRANSACTION_TIMEOUT,
+];
 
 /// The failure rate for eager freezing that the table sets, and the server's. Both came with 18.
 #[cfg_attr(not(feature = "pg18"), expect(unused_variables))]

@@ -9,6 +9,7 @@ pub mod reapable;
 pub mod visibility_map;
 pub mod xact_log;
 
+use super::compat::prune::log_conflict;
 use super::process::lock::Lock;
 use super::runtime::error::Error;
 use super::runtime::settings::EAGER_FAILURE_RATE;
@@ -181,6 +182,17 @@ impl VacuumHeap {
     pub fn publish_free_space(&self, blocks: Range<Block>) {
         // SAFETY: the relation is open.
         unsafe { pg_sys::FreeSpaceMapVacuumRange(self.raw(), blocks.start, blocks.end) }
+    }
+
+    /// Writes `records` WAL records, each of which ends a standby's snapshots that can still see the
+    /// rows of this deleter.
+    pub fn announce_removal(&self, newest_deleter: u64, records: u64) {
+        // SAFETY: reads a setting.
+        let has_standbys = unsafe { pg_sys::wal_level } > pg_sys::WalLevel::WAL_LEVEL_MINIMAL as _;
+        if has_standbys && self.needs_wal() {
+            // SAFETY: the relation is open.
+            (0..records).for_each(|_| unsafe { log_conflict(self.raw(), newest_deleter) });
+        }
     }
 
     /// Tells the statistics system, and with it autovacuum, that the table was vacuumed.

@@ -30,8 +30,6 @@ pub struct Pruner<'h> {
     survey: Box<Survey>,
     reaping: Box<Offsets>,
     hints_are_logged: bool,
-    /// The newest conflict horizon in the prune records that it has written.
-    announced: Xid,
 }
 
 /// A locked page with its survey, which each change keeps up to date. It is the only way to change
@@ -48,7 +46,6 @@ impl<'h> Pruner<'h> {
             heap,
             log: XactLog::new(heap),
             freezes: Vec::new(),
-            announced: Xid::INVALID,
             reaping: Box::default(),
             survey: Survey::new(cutoffs, limit.xid),
             // SAFETY: both are fixed when the server starts.
@@ -96,17 +93,14 @@ impl Surveyed<'_, '_, Cleanup> {
         pruned
     }
 
-    /// Whether the page's dead tuples may lose their index entries before they are pruned.
-    ///
-    /// Each must be the whole of its chain, or the entry may lead to a live version. And a standby
-    /// must have heard of its deleter, since the record that removes an entry raises no conflict.
+    /// Whether the page's dead tuples may lose their index entries before they are pruned. Each must
+    /// be the whole of its chain, or the entry may lead to a live version.
     pub fn may_postpone(&self) -> bool {
-        let (found, announced) = (&self.survey().found, self.pruner.announced);
+        let found = &self.survey().found;
         !self.survey().dead.is_empty()
             && !found.mends_chains
             && !found.odd
             && !self.page.page().has_flag(PAGE_ALL_VISIBLE)
-            && announced.newer(found.newest_deleter) == announced
     }
 
     fn prune(&mut self, frees_stubs: bool) -> Pruned {
@@ -148,11 +142,10 @@ impl Surveyed<'_, '_, Cleanup> {
     fn prune_plain(&mut self, freezes: bool, frees: bool) -> Pruned {
         self.set_hints();
         self.set_prune_hint();
-        let Pruner { heap, survey, freezes: plans, announced, .. } = self.pruner;
+        let Pruner { heap, survey, freezes: plans, .. } = self.pruner;
         let pruned = Pruned { removed: survey.dead.len() as u32, frozen: plans.len() as u32 };
         // SAFETY: both were made under the cleanup lock that we hold.
         unsafe { server::prune_plain(raw(heap, &self.page), survey, plans, frees) };
-        *announced = announced.newer(survey.found.newest_deleter);
         survey.follow_plain_prune(freezes, frees);
         if cfg!(debug_assertions) && !(survey.found.has_invisible || survey.found.has_xmax) {
             // With no transaction still open on the page, a second look must agree.

@@ -1,8 +1,10 @@
 //! The server that we run in: its version, and the settings that a run goes by.
 
 use crate::pg::compat;
+use crate::pg::runtime::settings;
 use model::policy::throttle::Rate;
 use pgrx::pg_sys;
+use std::time::Instant;
 
 pub use compat::check_server_version as check_version;
 
@@ -12,8 +14,7 @@ pub struct Server {
     pub work_mem_kb: u32,
     pub shared_buffers_kb: u64,
     pub max_wal_kb: u64,
-    /// Whether `statement_timeout` or `transaction_timeout` is set.
-    pub has_timeout: bool,
+    pub writes_page_images: bool,
     /// Whether `old_snapshot_threshold` is on.
     pub snapshots_can_expire: bool,
     /// `None` unless somebody has set it.
@@ -36,7 +37,7 @@ impl Server {
                 work_mem_kb: pg_sys::maintenance_work_mem as u32,
                 shared_buffers_kb: pg_sys::NBuffers as u64 * 8,
                 max_wal_kb: pg_sys::max_wal_size_mb as u64 * 1024,
-                has_timeout: pg_sys::StatementTimeout > 0 || compat::has_transaction_timeout(),
+                writes_page_images: pg_sys::fullPageWrites,
                 snapshots_can_expire: compat::snapshots_can_expire(),
                 ring_kb: compat::configured_ring_kilobytes(),
                 rate: Rate {
@@ -52,4 +53,10 @@ impl Server {
             }
         }
     }
+}
+
+/// When `statement_timeout` or `transaction_timeout` strikes, if one of them is running.
+pub fn times_out_at() -> Option<Instant> {
+    let left = compat::TIMEOUTS.iter().filter_map(|&timer| settings::time_left(timer)).min();
+    left.map(|left| Instant::now() + left)
 }

@@ -97,7 +97,10 @@ pub fn parse_kilobytes(size: &str) -> Option<i32> {
 
 /// How long until `statement_timeout` ends this statement, if it is running.
 pub fn statement_time_left() -> Option<Duration> {
-    let timer = ffi::TimeoutId::STATEMENT_TIMEOUT;
+    time_left(ffi::TimeoutId::STATEMENT_TIMEOUT)
+}
+
+pub(in crate::pg) fn time_left(timer: ffi::TimeoutId::Type) -> Option<Duration> {
     // SAFETY: these read the timer's state, and cannot fail.
     unsafe {
         let left = ffi::get_timeout_finish_time(timer) - pg_sys::GetCurrentTimestamp();

@@ -5,8 +5,9 @@ use crate::pg::compat;
 use crate::pg::heap::Heap;
 use crate::pg::runtime::settings;
 use crate::pg::runtime::transaction::is_standby;
-use model::layout::xid::Cutoffs;
+use model::layout::xid::{Cutoffs, Mxid};
 use model::policy::aging::{Clock, Counter, OwnAges, OwnLimits};
+use model::policy::settling::Open;
 use pgrx::pg_sys;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -56,6 +57,15 @@ pub fn clock(heap: Option<&Heap>, own: OwnAges) -> Clock {
         };
         let (xids, mxids) = (xids.with(own.xids), mxids.with(own.mxids));
         Clock { xids, mxids, counts_from_oldest: compat::FREEZE_AGE_COUNTS_FROM_OLDEST }
+    }
+}
+
+/// An updater that has read a multixact's members keeps it among these until it ends.
+pub fn open_multixacts() -> Open {
+    // SAFETY: reads shared counters under their lock. The oldest is first, and so not ahead.
+    unsafe {
+        let oldest = Mxid(pg_sys::GetOldestMultiXactId().into());
+        Open { oldest, next: Mxid(pg_sys::ReadNextMultiXactId().into()) }
     }
 }
 

@@ -4,3 +4,4 @@ pub mod aging;
 pub mod progress;
 pub mod relstats;
 pub mod staleness;
+pub mod unreaped;

@@ -22,16 +22,8 @@ pub unsafe fn prune_record(
     ndead: u16,
 ) -> (ffi::xl_heap_prune, usize) {
     // A standby's logical slots conflict with the pruning of a table that decoding reads.
-    // SAFETY: reads a setting and the open relation.
-    let is_decoded = unsafe {
-        pg_sys::wal_level >= pg_sys::WalLevel::WAL_LEVEL_LOGICAL as i32
-            && (pg_sys::IsCatalogRelation(heap)
-                || (*heap)
-                    .rd_options
-                    .cast::<pg_sys::StdRdOptions>()
-                    .as_ref()
-                    .is_some_and(|options| options.user_catalog_table))
-    };
+    // SAFETY: the heap is open.
+    let is_decoded = unsafe { super::conflict::is_read_by_decoding(heap) };
     let record = ffi::xl_heap_prune {
         snapshotConflictHorizon: horizon.0.into(),
         nredirected: 0,

@@ -43,10 +43,11 @@ pub unsafe fn prune_plain(
     let (freezes, freeze_count) = (freezes.as_mut_ptr(), freezes.len() as i32);
     let newest_frozen = if freeze_count > 0 { survey.found.newest_xmin } else { Xid::INVALID };
     let horizon = survey.found.newest_deleter.newer(newest_frozen).0.into();
-    let buffer = page.buffer;
+    // Freezing moves no tuple, so its replay must not wait for a standby's pins.
+    let (buffer, moves_tuples) = (page.buffer, dead_count + unused_count > 0);
     // SAFETY: we hold the cleanup lock under which the survey listed these offsets.
     critical(|| unsafe {
-        if dead_count + unused_count > 0 {
+        if moves_tuples {
             pg_sys::heap_page_prune_execute(
                 buffer,
                 false,
@@ -65,7 +66,7 @@ pub unsafe fn prune_plain(
                 page.heap,
                 buffer,
                 horizon,
-                true,
+                moves_tuples,
                 PRUNE_VACUUM_SCAN,
                 freezes,
                 freeze_count,

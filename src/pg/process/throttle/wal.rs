@@ -58,6 +58,11 @@ impl WalLimits {
         self.bytes_per_second.or(self.lag_bytes).is_some()
     }
 
+    /// The milliseconds that `max_wal_rate` asks for so many bytes.
+    pub fn ms_for(self, bytes: usize) -> f64 {
+        self.bytes_per_second.map_or(0.0, |rate| bytes as f64 * 1e3 / rate as f64)
+    }
+
     /// Whether this process has written enough since its last `pause` to need another.
     #[inline]
     pub fn are_due(self) -> bool {

@@ -8,6 +8,8 @@
 //! Server code can also begin a wait of ours just before the other process looks. So the timer
 //! ticks as fast as it can while such a look is near.
 
+mod wait_log;
+
 use super::proc_array;
 use super::throttle::{Awaiting, nap};
 use crate::pg::compat;
@@ -51,22 +53,15 @@ static PERIOD_MS: AtomicI32 = AtomicI32::new(FASTEST_MS);
 
 /// Runs `body`. A wait of its that is part of a deadlock ends in the server's error 40P01.
 pub fn as_victim<R>(pace: Pace, body: impl FnOnce() -> R) -> R {
-    struct Disarm {
-        timer: ffi::TimeoutId::Type,
-        log_lock_waits: bool,
-    }
+    struct Disarm(ffi::TimeoutId::Type);
     impl Drop for Disarm {
         fn drop(&mut self) {
-            // SAFETY: the timer is registered, so this cannot fail. The variable is this process's.
-            unsafe {
-                ffi::disable_timeout(self.timer, false);
-                pg_sys::log_lock_waits = self.log_lock_waits;
-            }
+            // SAFETY: the timer is registered, so this cannot fail.
+            unsafe { ffi::disable_timeout(self.0, false) };
         }
     }
     let timer = *TIMER;
-    // SAFETY: reads a setting.
-    let _disarm = Disarm { timer, log_lock_waits: unsafe { pg_sys::log_lock_waits } };
+    let (_filter, _disarm) = (wait_log::Filter::install(), Disarm(timer));
     PERIOD_MS.store(pace.period_ms(), Relaxed);
     // SAFETY: the timer is registered.
     unsafe {
@@ -138,7 +133,9 @@ unsafe extern "C-unwind" fn on_timer() {
 }
 
 fn look_if_due() {
-    let Some(ours) = waits().find(|wait| wait.is_ours) else { return };
+    if !waits().any(|wait| wait.is_ours) {
+        return;
+    }
     // A look cancels an autovacuum that is in our way, so take one only if a cycle is possible.
     // SAFETY: we are asleep in `ProcSleep`, which leaves the table of locks alone.
     let is_for_us = |wait: Wait| !wait.is_ours && unsafe { compat::holds_lock(&wait.lock) };
@@ -148,15 +145,8 @@ fn look_if_due() {
         let previous = last.swap(digest, Relaxed);
         [earlier.swap(previous, Relaxed), previous] != [digest; 2]
     };
-    let looks = waits().any(is_for_us) && is_new();
-    // SAFETY: a variable of this process, and the handler of the server's own timer.
-    unsafe {
-        // Once it has looked, `ProcSleep` logs that it is still waiting at every wake-up.
-        if looks || ours.overdue_us() > FIRST_TICK_US {
-            (&raw mut pg_sys::log_lock_waits).write_volatile(false);
-        }
-        if looks {
-            ffi::CheckDeadLockAlert();
-        }
+    if waits().any(is_for_us) && is_new() {
+        // SAFETY: the handler of the server's own timer.
+        unsafe { ffi::CheckDeadLockAlert() };
     }
 }

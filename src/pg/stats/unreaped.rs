@@ -1,0 +1,51 @@
+//! Remembers the heaps on which a run has put pruning off, and has not come to Reap.
+//!
+//! The saved state cannot: an error under `SELECT` rolls it back, and a job visits databases that
+//! have none. This is a hint. If it is wrong, one run writes its pages twice, or puts them off again.
+
+use crate::pg::heap::Heap;
+use once_cell::sync::Lazy;
+use pgrx::pg_sys;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+/// The server has room to spare for this little. Its name and size are the same in every release.
+static DIGESTS: Lazy<&[AtomicU32; 1024]> = Lazy::new(|| {
+    /// `AddinShmemInitLock`, whose place is the same in every supported version.
+    const INIT_LOCK: usize = 21;
+    let mut exists = false;
+    // SAFETY: the memory is aligned and stays mapped. It is cleared once, under the lock.
+    unsafe {
+        let lock = &raw mut (*pg_sys::MainLWLockArray.add(INIT_LOCK)).lock;
+        pg_sys::LWLockAcquire(lock, pg_sys::LWLockMode::LW_EXCLUSIVE);
+        let (name, size) = (c"vacuum_ext unreaped heaps", size_of::<[AtomicU32; 1024]>());
+        let digests = pg_sys::ShmemInitStruct(name.as_ptr(), size, &mut exists);
+        if !exists {
+            digests.write_bytes(0, size);
+        }
+        pg_sys::LWLockRelease(lock);
+        &*digests.cast()
+    }
+});
+
+pub struct Unreaped(&'static AtomicU32, u32);
+
+impl Unreaped {
+    pub fn of(heap: &Heap) -> Self {
+        let file = heap.read(crate::pg::compat::file_of).map(pg_sys::Oid::to_u32);
+        let digest = BuildHasherDefault::<DefaultHasher>::new().hash_one(file);
+        Self(&DIGESTS[digest as usize % DIGESTS.len()], (digest >> 32) as u32 | 1)
+    }
+
+    pub fn is_set(&self) -> bool {
+        self.0.load(Relaxed) == self.1
+    }
+
+    pub fn set(&self) {
+        self.0.store(self.1, Relaxed);
+    }
+
+    pub fn clear(&self) {
+        let _ = self.0.compare_exchange(self.1, 0, Relaxed, Relaxed);
+    }
+}
