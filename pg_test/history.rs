@@ -266,3 +266,21 @@ fn one_statement_records_many_calls_and_a_stock_standby_shows_them() {
     standby.catch_up(&primary);
     assert_eq!(standby.connect().int("SELECT count(DISTINCT run_id) FROM vacuum_ext.history"), 3);
 }
+
+#[test]
+fn a_run_that_is_terminated_has_a_row() {
+    let cluster = Cluster::start();
+    let (db, watcher) = (cluster.connect(), cluster.connect());
+    db.run(BLOATED);
+    for point in ["scan_page@9", "indexes_done", "relstats"] {
+        let db = db.another();
+        db.inject(&format!("leader/{point}=exit"));
+        db.error(
+            "CALL vacuum_ext.run('t', workers => 1, strategy => 'complete', time_budget => '1 h')",
+        );
+        db.another().run("DELETE FROM t WHERE id % 3 = 1");
+    }
+    let recorded = "SELECT count(*) = 3 FROM vacuum_ext.history WHERE outcome = 'failed' AND error ~ 'terminated'";
+    watcher.wait_until(recorded);
+    watcher.assert_nothing_left();
+}

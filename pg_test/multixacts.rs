@@ -45,7 +45,8 @@ impl Scene {
     #[track_caller]
     fn assert_held(&self, when: &str) {
         let carriers = self.db.int(&format!(
-            "SELECT count(*) FROM oracle.items('t') WHERE CASE WHEN t_infomask & 4096 > 0 THEN EXISTS (
+            "SELECT count(*) FROM generate_series(0, oracle.pages('t') - 1) block,
+                 heap_page_items(get_raw_page('t', block)) WHERE CASE WHEN t_infomask & 4096 > 0 THEN EXISTS (
                  SELECT FROM pg_get_multixact_members(t_xmax) WHERE xid = '{}' AND mode ~ 'upd') END",
             self.aborted
         ));

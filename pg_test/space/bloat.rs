@@ -156,12 +156,17 @@ fn each_remedy_works_as_pasted_and_then_is_gone() {
     let remedies =
         "SELECT remedy FROM vacuum_ext.bloat() WHERE remedy ~ 'public' ORDER BY kind DESC";
     let pasted = db.column(remedies);
-    assert!(matches!(&pasted[..], [a, b] if a.contains(".run(") && b.starts_with("REINDEX")));
+    let kinds = [".run(", "REINDEX INDEX CONCURRENTLY", "_span_excl\" /* locks"];
+    assert!(pasted.len() == 3 && pasted[0].contains(kinds[0]), "{pasted:?}");
+    assert!(
+        kinds.iter().all(|kind| pasted.iter().any(|remedy| remedy.contains(kind))),
+        "{pasted:?}"
+    );
     pasted.iter().for_each(|remedy| _ = db.rows(remedy));
     assert_eq!(db.column(remedies), [""; 0]);
     let left = "SELECT relation FROM vacuum_ext.bloat()
                 WHERE wasted_percent > 50 AND relation::text ~ 'odd'";
-    assert_eq!(db.column(left), [r#""it's \ 'odd_span_excl""#]);
+    assert_eq!(db.column(left), [""; 0]);
 }
 
 #[test]

@@ -48,3 +48,22 @@ fn a_row_stays_if_its_wide_default_would_have_to_be_written_out() {
         }
     }
 }
+
+#[test]
+fn values_that_would_come_into_their_rows_do_not_make_the_heap_grow() {
+    for (before, after) in [("external", "main"), ("extended", "main"), ("external", "extended")] {
+        let value = if after == "main" { "noise(i, 150)" } else { "repeat(noise(i, 25), 6)" };
+        let (_cluster, db) = start(
+            &[],
+            &[&format!(
+                "CREATE TABLE t (id int PRIMARY KEY, body text); ALTER TABLE t ALTER body SET STORAGE {before};
+                 INSERT INTO t SELECT i, {value} FROM generate_series(1, 3000) i;
+                 DELETE FROM t WHERE id <= 1500; ALTER TABLE t ALTER body SET STORAGE {after}"
+            )],
+        );
+        let (pages, rows) = (db.pages("t"), db.text(DIGEST));
+        db.run(SHRINK);
+        assert!(db.pages("t") <= pages + 64, "{} pages from {pages}", db.pages("t"));
+        assert!(unfinished(&db).contains("come into their rows") && db.text(DIGEST) == rows);
+    }
+}

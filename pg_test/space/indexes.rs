@@ -1,6 +1,9 @@
 //! What `shrink` does to a table's indexes.
 
-use super::{LARGE_VALUES, SHRINK, SPARSE, assert_finishes, sizes, start, warnings};
+use super::{
+    LARGE_VALUES, SHRINK, SPARSE, assert_finishes, beside, remedy, sizes, start, warnings,
+};
+use crate::support::Session;
 
 #[test]
 fn index_expressions_mean_what_they_mean_in_a_reindex() {
@@ -17,7 +20,7 @@ fn index_expressions_mean_what_they_mean_in_a_reindex() {
              SELECT brin_desummarize_range('ranges', generate_series(0, 239))",
         ],
     );
-    db.run("CALL vacuum_ext.shrink('t', reindex => false)");
+    db.run("CALL vacuum_ext.shrink('t', reindex => false, keep_order => false)");
     assert!(db.pages("t") < 70);
     db.run("SET enable_seqscan = off; SET enable_bitmapscan = off");
     let entries = "SELECT count(*) FROM t WHERE label(id) >= 'mine'";
@@ -129,10 +132,120 @@ fn rows_that_move_for_their_values_alone_count_as_reordered() {
            DELETE FROM t WHERE id <= 4000 AND body IS NOT NULL"],
     );
     let (file, before) = (db.file("ranges"), sizes(&db, "t"));
-    db.run(SHRINK);
+    db.refuses(SHRINK, "55000");
+    db.run("CALL vacuum_ext.shrink('t', keep_order => false)");
     assert!(sizes(&db, "t")["t toast"] * 3 < before["t toast"] * 2);
-    assert!(db.is("SELECT reason ~ 'rows moved: 0,' FROM vacuum_ext.history WHERE parent IS NULL"));
-    let warnings = warnings(&db);
-    assert!(matches!(&warnings[..], [one] if one.message.contains("index public.ranges relies")));
+    let moved = "SELECT reason ~ 'rows moved: 0,' FROM vacuum_ext.history WHERE parent IS NULL AND outcome = 'done'";
+    assert!(db.is(moved));
     assert_ne!(db.file("ranges"), file);
+}
+
+const DEFERRED: &str = "
+    CREATE TABLE t (id int, place int, CONSTRAINT places UNIQUE (place) DEFERRABLE INITIALLY DEFERRED)
+        WITH (fillfactor = 10);
+    ALTER INDEX places SET (fillfactor = 10); INSERT INTO t SELECT i, i FROM generate_series(1, 3000) i;
+    ALTER INDEX places RESET (fillfactor)";
+const EXCHANGE: &str = "BEGIN; UPDATE t SET place = 3 - place WHERE id = 1;
+                        UPDATE t SET place = 3 - place WHERE id = 2; COMMIT";
+
+#[test]
+fn a_deferred_constraint_stays_deferred_during_and_after_a_stopped_rebuild() {
+    let (_cluster, db) = start(&[], &[DEFERRED]);
+    let (reader, writer) = (db.another(), db.another());
+    assert!(remedy(&db, "places").contains("shrink"));
+    reader.run("BEGIN; SELECT count(*) FROM t");
+    db.inject("shrink_impatient=on");
+    let run = db.spawn("CALL vacuum_ext.shrink('t', time_budget => '1 hour')");
+    writer.wait_until("SELECT phase ~ 'waiting for readers' FROM pg_stat_progress_create_index");
+    writer.run(EXCHANGE);
+    db.pass_deadline();
+    run.rows();
+    reader.run("COMMIT");
+    writer.run(EXCHANGE);
+    assert_eq!(writer.error("UPDATE t SET place = 1 WHERE id = 3").code, "23505");
+    db.run(SHRINK);
+    assert_eq!(db.int("SELECT count(*) FROM pg_index WHERE indrelid = 't'::regclass"), 1);
+}
+
+#[test]
+fn exactly_one_index_guards_a_key_while_it_is_rebuilt() {
+    let (_cluster, db) = start(&[], &[DEFERRED]);
+    let (writer, pause) = (db.another(), db.pause_at("shrink_swap"));
+    let run = db.spawn(SHRINK);
+    pause.reached();
+    writer.run(EXCHANGE);
+    assert_eq!(writer.error("UPDATE t SET place = 1 WHERE id = 3").code, "23505");
+    // The check at its commit must still find the index that it began with.
+    writer.run("BEGIN; UPDATE t SET place = 4 WHERE id = 3");
+    pause.release();
+    db.another().wait_until_blocked(&db);
+    assert_eq!(writer.error("COMMIT").code, "23505");
+    run.rows();
+    assert!(warnings(&db).is_empty());
+    assert_eq!(writer.error("UPDATE t SET place = 1 WHERE id = 3").code, "23505");
+    db.assert_sound("t");
+}
+
+#[test]
+fn upserts_never_fail_beside_a_rebuild() {
+    let partitioned = "PARTITION BY RANGE (id); CREATE TABLE part PARTITION OF t DEFAULT";
+    for (rest, index) in [(partitioned, "part_pkey"), ("", "t_pkey")] {
+        let (_cluster, db) = start(
+            &[],
+            &[&format!(
+                "CREATE TABLE t (id bigint PRIMARY KEY, n int) {rest};
+                 INSERT INTO t SELECT -i, 0 FROM generate_series(1, 5000) i"
+            )],
+        );
+        // Each millisecond has a new key, for which the writers race.
+        let upsert = |db: &Session| {
+            db.run(
+                "DO $$ BEGIN FOR i IN 1..50 LOOP
+                     INSERT INTO t VALUES (extract(epoch FROM clock_timestamp()) * 1000, 0)
+                     ON CONFLICT (id) DO UPDATE SET n = t.n + 1; COMMIT;
+                 END LOOP; END $$",
+            );
+        };
+        beside(&db, &[&upsert, &upsert, &upsert], || {
+            for _ in 0..10 {
+                db.run(&format!(
+                    "ALTER INDEX {index} SET (fillfactor = 10); REINDEX INDEX {index}"
+                ));
+                db.run(&format!("ALTER INDEX {index} RESET (fillfactor)"));
+                let file = db.file(index);
+                db.run(SHRINK);
+                assert_ne!(db.file(index), file, "{:#?}", warnings(&db));
+            }
+        });
+        db.assert_sound("t");
+    }
+}
+
+#[test]
+fn a_rebuilt_index_is_what_the_servers_own_rebuild_makes_of_it() {
+    let script = format!(
+        "{SPARSE}; CREATE TABLE child (id int REFERENCES t); ALTER TABLE t REPLICA IDENTITY USING INDEX t_pkey;
+         CREATE UNIQUE INDEX odd ON t ((id + 1) DESC) INCLUDE (n) NULLS NOT DISTINCT WITH (fillfactor = 80) WHERE n = 0;
+         ALTER INDEX odd ALTER 1 SET STATISTICS 7; COMMENT ON INDEX odd IS 'mine';
+         ALTER TABLE t ADD UNIQUE (n, id) DEFERRABLE; INSERT INTO t SELECT -i, 0 FROM generate_series(1, 9000) i;
+         DELETE FROM t WHERE id < 0"
+    );
+    let [ours, cores] = [SHRINK, "REINDEX TABLE CONCURRENTLY t"].map(|statement| {
+        let (cluster, db) = start(&[], &[&script]);
+        let files = ["t_pkey", "odd", "t_n_id_key"].map(|index| (index, db.file(index)));
+        db.run(statement);
+        assert!(files.iter().all(|(index, file)| db.file(index) != *file));
+        let dump =
+            cluster.tool("pg_dump").args(["--schema-only", "--table=t", "--table=child"]).output();
+        let dump = String::from_utf8(dump.unwrap().stdout).unwrap();
+        let flags =
+            "SELECT to_jsonb(i) - 'indexrelid' FROM pg_index i WHERE indrelid = 't'::regclass
+                     ORDER BY indexrelid::regclass::text";
+        (
+            Vec::from_iter(dump.lines().filter(|line| !line.starts_with('\\')).map(String::from)),
+            db.column(flags),
+        )
+    });
+    assert!(ours.0.len() > 20);
+    assert_eq!(ours, cores);
 }

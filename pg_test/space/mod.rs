@@ -1,15 +1,20 @@
 //! `bloat` and `shrink`. The oracle for every size is `VACUUM FULL`.
 
 mod bloat;
+mod busy;
 mod columns;
 mod indexes;
 mod others;
 mod refusals;
+mod remedies;
 mod replicas;
 mod sizes;
 mod stopping;
+mod subscribers;
 
 use std::collections::BTreeMap;
+
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use crate::support::{Cluster, Message, Session};
 
@@ -38,6 +43,36 @@ fn start(settings: &[&str], scripts: &[&str]) -> (Cluster, Session) {
     let db = cluster.connect();
     [NOISE].iter().chain(scripts).for_each(|script| db.run(script));
     (cluster, db)
+}
+
+/// Runs `body` while each of `others` is called again and again, in a session of its own.
+fn beside<R>(db: &Session, others: &[&(dyn Fn(&Session) + Sync)], body: impl FnOnce() -> R) -> R {
+    struct Curtain<'a>(&'a AtomicBool);
+    impl Drop for Curtain<'_> {
+        fn drop(&mut self) {
+            self.0.store(true, SeqCst);
+        }
+    }
+    let is_over = &AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        let _curtain = Curtain(is_over);
+        for other in others {
+            let session = db.another();
+            scope.spawn(move || {
+                while !is_over.load(SeqCst) {
+                    other(&session);
+                }
+            });
+        }
+        body()
+    })
+}
+
+/// The `remedy` of a relation in all of `bloat()`.
+fn remedy(db: &Session, relation: &str) -> String {
+    db.text(&format!(
+        "SELECT remedy FROM vacuum_ext.bloat() WHERE relation = '{relation}'::regclass"
+    ))
 }
 
 fn warnings(db: &Session) -> Vec<Message> {

@@ -211,14 +211,17 @@ fn a_later_partition_waits_again_once_the_old_snapshot_has_gone() {
     let (_cluster, db) = start(
         &[],
         &["CREATE TABLE t (id int, pad char(164)) PARTITION BY RANGE (id);
-           CREATE TABLE low PARTITION OF t FOR VALUES FROM (0) TO (4000);
+           -- As many as take their rounds together.
+           DO $$ BEGIN FOR i IN 0..31 LOOP EXECUTE format(
+               'CREATE TABLE low%s PARTITION OF t FOR VALUES FROM (%s) TO (%s)', i, i * 125, i * 125 + 125);
+           END LOOP; END $$;
            CREATE TABLE high PARTITION OF t DEFAULT;
            INSERT INTO t SELECT generate_series(1, 8000), ''; DELETE FROM t WHERE id % 4 <> 0"],
     );
     let (old, young, pages) = (db.old_snapshot(), db.another(), db.pages("high"));
     young.burn_xids(1);
     db.inject("shrink_impatient=on, shrink_horizon=wait(1)");
-    // The first partition's vacuum comes after its wait.
+    // The first partitions' vacuums come after their wait.
     let pause = db.pause_at("planned");
     let run = db.spawn(SHRINK);
     pause.reached();

@@ -1,8 +1,6 @@
 //! What `shrink` refuses, and who may call it.
 
-use super::{
-    LARGE_VALUES, SHRINK, SPARSE, assert_finishes, excess, sizes, start, unfinished, warnings,
-};
+use super::{LARGE_VALUES, SHRINK, SPARSE, assert_finishes, excess, sizes, start, warnings};
 use crate::support::MAJOR;
 
 #[test]
@@ -76,9 +74,10 @@ fn the_owner_may_shrink_and_the_owner_of_the_database_may_not() {
 }
 
 #[test]
-fn inside_a_do_block_it_moves_rows_and_says_that_it_cannot_rebuild() {
+fn it_works_inside_a_do_block() {
     let (_cluster, db) = start(&[], &[SPARSE]);
-    db.run(&format!("DO $$ BEGIN {SHRINK}; END $$"));
-    assert!(unfinished(&db).contains("a statement of its own") && db.pages("t") < 70);
-    assert_finishes(&db);
+    db.run(&format!("DO $$ BEGIN FOR i IN 1..2 LOOP {SHRINK}; END LOOP; END $$"));
+    let shrunk = sizes(&db, "t");
+    db.run("VACUUM FULL t");
+    assert_eq!(excess(&shrunk, &sizes(&db, "t")), [""; 0]);
 }

@@ -62,28 +62,3 @@ fn it_pauses_for_a_standby_that_falls_behind() {
     assert!(unfinished(&db).contains("time budget"));
     assert_finishes(&db);
 }
-
-#[test]
-fn a_subscriber_keeps_the_same_rows() {
-    let (publisher, db) = start(&["wal_level = logical"], &[SPARSE, LARGE_VALUES]);
-    db.run("ALTER TABLE t ADD added int DEFAULT 7; CREATE PUBLICATION p FOR TABLE t");
-    let (_subscriber, copy) =
-        start(&[], &["CREATE TABLE t (id int PRIMARY KEY, n int, pad text, added int)"]);
-    let host = publisher.data().with_file_name("");
-    let host = host.display();
-    copy.run(&format!(
-        "CREATE SUBSCRIPTION s CONNECTION 'host={host} user=postgres' PUBLICATION p"
-    ));
-    copy.wait_until("SELECT srsubstate = 'r' FROM pg_subscription_rel");
-    db.run(&format!("{SHRINK}; INSERT INTO t VALUES (0)"));
-    assert!(db.pages("t") < 70);
-    copy.wait_until("SELECT true FROM t WHERE id = 0");
-    assert_eq!(copy.text(DIGEST), db.text(DIGEST));
-
-    // Such an update would stop the subscriber for good.
-    db.run("DELETE FROM t WHERE id < 5000; ALTER TABLE t REPLICA IDENTITY NOTHING");
-    assert!(db.refuses(SHRINK, "55000").hint.contains("REPLICA IDENTITY"));
-    db.run(&format!("ALTER TABLE t REPLICA IDENTITY FULL; {SHRINK}; INSERT INTO t VALUES (1)"));
-    copy.wait_until("SELECT true FROM t WHERE id = 1");
-    assert_eq!(copy.text(DIGEST), db.text(DIGEST));
-}

@@ -101,7 +101,7 @@ fn every_kind_of_index_finds_the_moved_rows() {
            DELETE FROM t WHERE id % 4 <> 0"],
     );
     let (pages, rows) = (db.pages("t"), db.text(DIGEST));
-    db.run("CALL vacuum_ext.shrink('t', reindex => false)");
+    db.run("CALL vacuum_ext.shrink('t', reindex => false, keep_order => false)");
     assert!(db.pages("t") * 3 < pages && db.text(DIGEST) == rows);
     assert_eq!(db.column("SELECT oracle.wrong_answers('t')"), [""; 0]);
     db.run(SHRINK);
@@ -109,16 +109,14 @@ fn every_kind_of_index_finds_the_moved_rows() {
 }
 
 #[test]
-fn a_brin_index_is_warned_of_and_rebuilt() {
+fn a_brin_index_is_rebuilt_once_rows_have_moved() {
     let (_cluster, db) = start(
         &[],
         &["CREATE TABLE t AS SELECT i AS id, rpad('', 200) AS pad FROM generate_series(1, 9000) i;
            CREATE INDEX ranges ON t USING brin (id) WITH (pages_per_range = 4);
            DELETE FROM t WHERE id <= 4000; SET enable_seqscan = off"],
     );
-    db.run(SHRINK);
-    let warnings = warnings(&db);
-    assert!(matches!(&warnings[..], [one] if one.message.contains("index public.ranges relies")));
+    db.run("CALL vacuum_ext.shrink('t', keep_order => false)");
     // Each range that has taken rows would otherwise span from its old keys to its new ones.
     let cost = db.cost("SELECT * FROM t WHERE id = 4500");
     assert!(cost.int("rows") == 1 && cost.int("buffers") < 30, "{cost:?}");

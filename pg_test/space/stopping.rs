@@ -53,6 +53,43 @@ fn a_cancel_gives_the_free_space_back_and_is_recorded() {
 }
 
 #[test]
+fn a_terminated_shrink_or_a_crash_hides_no_free_space_for_good() {
+    let refill = "INSERT INTO t SELECT -i, 0, rpad('', 164) FROM generate_series(1, 7000) i";
+    for crashes in [false, true] {
+        let (mut cluster, db) = start(&[], &[SPARSE, "VACUUM FREEZE t"]);
+        let (other, pause) = (db.another(), db.pause_at("shrink_step"));
+        let run = db.spawn(SHRINK);
+        pause.reached();
+        if crashes {
+            other.run("CHECKPOINT");
+            cluster.crash();
+            cluster.connect().run("VACUUM t");
+        } else {
+            other.run(&format!("SELECT pg_terminate_backend({}, 60000)", db.pid));
+        }
+        run.error();
+        let db = cluster.connect();
+        db.run(refill);
+        assert_eq!(db.pages("t"), 240, "the table has grown");
+        let last = "SELECT concat_ws(' ', strategy, outcome, error) FROM vacuum_ext.history WHERE parent IS NULL";
+        assert!(crashes || db.column(last) == ["shrink failed its process was terminated"]);
+        db.assert_sound("t");
+    }
+}
+
+#[test]
+fn a_standby_forgets_the_map_bits_of_the_hidden_pages_too() {
+    let (primary, db) = start(&[], &[SPARSE, "VACUUM FREEZE t"]);
+    let (standby, other) = (primary.stock_standby(&[]), db.another());
+    db.inject("shrink_step=error");
+    db.error(SHRINK);
+    other.run("SELECT FROM t WHERE id = 9600 FOR UPDATE");
+    standby.catch_up(&primary);
+    assert_eq!([&db, &standby.connect()].map(|db| db.map_bits("t")), [(112, 112); 2]);
+    standby.connect().assert_intact("t");
+}
+
+#[test]
 fn free_space_that_cannot_be_given_back_is_announced() {
     let (_cluster, db) = start(&[], &[SPARSE, "VACUUM FREEZE t"]);
     db.inject("shrink_impatient=on");
@@ -63,10 +100,10 @@ fn free_space_that_cannot_be_given_back_is_announced() {
     locker.cancel(&db);
     assert_eq!(run.error().code, "57014");
     let warning = &warnings(&db)[0];
-    assert!(warning.message.contains("last 128 pages") && warning.hint.contains("PAGE_SKIPPING"));
+    assert!(warning.message.contains("last 128 pages") && warning.hint.contains("Any vacuum"));
     let hidden = "SELECT count(*) FROM pg_freespace('t') WHERE avail = 0";
     assert_eq!(locker.int(hidden), 128);
-    locker.run("COMMIT; VACUUM (DISABLE_PAGE_SKIPPING) t");
+    locker.run("COMMIT; VACUUM t");
     assert_eq!(locker.int(hidden), 0);
 }
 

@@ -107,6 +107,9 @@ fn vacuum_heap(
         return one_heap::vacuum(target, request, transactions, state);
     }
     let (started_at, started) = (Some(store::clock()), Instant::now());
+    let (relation, reason) = (target.oid.to_u32(), "It did not come to its end.".into());
+    let unfinished = Report { relation, started_at, reason, ..Report::default() };
+    let _last_words = journal.if_terminated(None, vec![(target, unfinished)]);
     let vacuum = || attempt(|| one_heap::vacuum_here(target, request, transactions, state));
     transactions.each_vacuum(vacuum).unwrap_or_else(|error| {
         let elapsed_ms = started.elapsed().as_millis() as u64;

@@ -2,6 +2,7 @@
 
 use super::search::{self, Prospect, Record};
 use super::settling::Settling;
+use crate::inspect::bloat::waste::Stuck;
 use serde::{Deserialize, Serialize};
 
 /// Work that has been put off this many times running is done the next time.
@@ -30,6 +31,8 @@ pub struct Past {
     pub searches: Vec<Record>,
     #[serde(default, skip_serializing_if = "Settling::is_unknown")]
     pub settling: Settling,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stuck: Option<Stuck>,
 }
 
 impl Past {

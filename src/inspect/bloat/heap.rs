@@ -8,6 +8,7 @@ use crate::pg::stats::aging;
 use crate::pg::storage::buffer::{Locked, Shared};
 use model::Block;
 use model::inspect::bloat::heap::{Packing, live_rows};
+use model::inspect::bloat::waste::Bar;
 use model::inspect::sample::{Candidates, Sampling};
 use model::policy::aging::OwnAges;
 use model::survey::Survey;
@@ -22,17 +23,31 @@ pub struct HeapSize {
     /// No live row was seen from this block on.
     pub occupied_end: Block,
     pub rows: f64,
+    /// The rows beyond `packed`, and the pages that they are on.
+    pub rows_to_move: f64,
+    pub pages_to_empty: f64,
+    /// The pages that have some of `dead`.
+    pub dirty_pages: f64,
+    /// The pages for which the next reader's hint bits cost an image in the WAL.
+    pub hint_images: f64,
     /// Dead tuples and stubs, which may have index entries.
     pub dead: f64,
     /// The part of the values in its TOAST table that belongs to dropped columns.
     pub dropped_toast_share: f64,
 }
 
+impl HeapSize {
+    /// Whether `shrink` would do more than to vacuum and truncate.
+    pub fn needs_moves(&self) -> bool {
+        Bar::MOVE.is_passed(self.occupied_end, self.packed)
+    }
+}
+
 pub fn measure(heap: &Heap, sampling: Sampling) -> HeapSize {
     let (pages, mut columns) = (heap.pages(), Columns::of(heap));
     let [mut rewritten, mut packed] = [(); 2].map(|()| Packing::new(heap.fillfactor()));
     let (mut size, mut stratum_end) = (HeapSize { pages, ..HeapSize::default() }, 0);
-    let (mut toasted, mut dropped) = (0.0, 0.0);
+    let (mut toasted, mut dropped, mut strata) = (0.0, 0.0, Vec::new());
     survey_pages(heap, Candidates::all(pages).draw(sampling), |page, survey, weight| {
         let found = &survey.found;
         stratum_end += weight;
@@ -40,6 +55,10 @@ pub fn measure(heap: &Heap, sampling: Sampling) -> HeapSize {
         size.rows += f64::from(found.live) * f64::from(weight);
         let dead = found.tuples - found.live + survey.stubs.len() as u32;
         size.dead += f64::from(dead) * f64::from(weight);
+        size.dirty_pages += if dead > 0 { f64::from(weight) } else { 0.0 };
+        let is_imaged = found.unhinted > 0 && page.would_log_hints();
+        size.hint_images += if is_imaged { f64::from(weight) } else { 0.0 };
+        strata.extend((found.live > 0).then_some((stratum_end, weight, found.live)));
         for (offset, item) in live_rows(page.page(), survey) {
             packed.add(item.length(), weight);
             if columns.have_changed() {
@@ -57,6 +76,10 @@ pub fn measure(heap: &Heap, sampling: Sampling) -> HeapSize {
     survey_pages(heap, last.into_iter(), |_, survey, ()| {
         size.occupied_end = if survey.found.live > 0 { pages } else { size.occupied_end };
     });
+    for (_, weight, rows) in strata.into_iter().filter(|&(end, ..)| end > packed.pages()) {
+        size.pages_to_empty += f64::from(weight);
+        size.rows_to_move += f64::from(weight) * f64::from(rows);
+    }
     HeapSize {
         packed: packed.pages(),
         rewritten: if columns.have_changed() { rewritten.pages() } else { packed.pages() },

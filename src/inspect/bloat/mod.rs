@@ -2,5 +2,7 @@
 
 pub mod heap;
 pub mod index;
+pub mod movability;
+mod remedy;
 pub mod report;
 pub mod signs;

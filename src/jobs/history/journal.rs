@@ -7,6 +7,7 @@ use crate::pg::Oid;
 use crate::pg::catalog::{Class, Target, extension};
 use crate::pg::runtime::error::Error;
 use crate::pg::runtime::memory::in_scratch_memory;
+use crate::pg::runtime::termination::OnTermination;
 use crate::pg::runtime::transaction::Transactions;
 use crate::pg::sql::store::{self, Log, Store};
 use serde_json::{Value, json};
@@ -19,6 +20,7 @@ const DROPPED_HEAPS: usize = 1000;
 const RUNS_PER_SWEEP: i64 = 128;
 /// Each batch costs a transaction. A cancel or a crash loses at most this much work's record.
 const BATCH_TIME: Duration = Duration::from_secs(1);
+const TERMINATED: &str = "its process was terminated";
 
 /// What one call has to record. Use it inside `Transactions::enter`, and outside `each`.
 pub struct Journal {
@@ -129,6 +131,25 @@ impl Journal {
             row["outcome"] = "failed".into();
             row["error"] = Vec::from_iter(text).join("\n").into();
         });
+    }
+
+    /// While the result lives, a termination is recorded as the failure of these runs.
+    pub fn if_terminated(
+        &self,
+        strategy: Option<&'static str>,
+        runs: Vec<(Target, Report)>,
+    ) -> OnTermination {
+        let run_id = self.run_id;
+        OnTermination::new(move || {
+            let mut journal = Journal::joining(Transactions::Statement, run_id);
+            for (target, report) in runs {
+                journal.add_as(target, &report, |row| {
+                    (row["outcome"], row["error"]) = ("failed".into(), TERMINATED.into());
+                    row["strategy"] = strategy.into();
+                });
+            }
+            journal.write();
+        })
     }
 
     pub fn write(&mut self) {

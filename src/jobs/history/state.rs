@@ -6,6 +6,7 @@ use crate::pg::Oid;
 use crate::pg::heap::Heap;
 use crate::pg::sql::store::{self, Entry, Log, Store};
 use model::Block;
+use model::inspect::bloat::waste::Stuck;
 use model::layout::xid::{Horizon, Mxid, Xid};
 use model::policy::past::Past;
 use serde::{Deserialize, Serialize};
@@ -26,6 +27,9 @@ struct Saved {
     /// The rows of the table and its descendants when a job last analyzed them, or first saw them.
     #[serde(default)]
     family_rows: Option<u64>,
+    /// The partition at which a `shrink` of the table ran out of time.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    next_to_shrink: Option<u32>,
 }
 
 /// The bytes that the state describes. A rewrite, `TRUNCATE` or `pg_upgrade` makes them others.
@@ -91,7 +95,7 @@ impl State {
     pub(super) fn changes(&self) -> Option<Value> {
         let Self { stored, now } = self;
         let is_empty = |saved: &Saved| {
-            saved.past == Past::default() && saved.pass.is_none() && saved.family_rows.is_none()
+            *saved == Saved { format: saved.format, file: saved.file, ..Saved::default() }
         };
         (now != stored && !(is_empty(now) && is_empty(stored)))
             .then(|| serde_json::to_value(now).expect("state is plain data"))
@@ -114,6 +118,19 @@ impl State {
 
     pub fn note_family_rows(&mut self, rows: u64) {
         (self.now.format, self.now.family_rows) = (FORMAT, Some(rows));
+    }
+
+    pub fn next_to_shrink(&self) -> Option<Oid> {
+        self.now.next_to_shrink.map(Oid::from)
+    }
+
+    pub fn note_next_to_shrink(&mut self, partition: Option<Oid>) {
+        (self.now.format, self.now.next_to_shrink) = (FORMAT, partition.map(Oid::to_u32));
+    }
+
+    pub fn note_stuck(&mut self, filenode: u32, stuck: Option<Stuck>) {
+        self.follow(filenode);
+        self.now.past.stuck = stuck;
     }
 
     /// Until `learn` hears otherwise, the run that begins now has not finished.

@@ -6,6 +6,7 @@ use crate::jobs::messages::name_of;
 use crate::pg::catalog::Target;
 use crate::pg::process::watch::Stop;
 use crate::pg::runtime::error::{Code, Error};
+use crate::pg::stats::progress::Phase;
 use model::layout::page::PAGE_SIZE;
 
 /// Why the work on a heap has ended early, as a clause.
@@ -17,26 +18,46 @@ pub enum Halt {
     Vacuum(Outcome, String),
     /// By a snapshot, a locked row, a pin, or the lock for truncation.
     HeldBack(String),
+    /// The application fills the heap's end as fast as we empty it.
+    Busy,
+    /// Something at the heap's end cannot be moved.
+    Stuck(String),
     /// What is left is not for us to do, now or later.
     Unable(String),
+    /// Its rows must not be moved.
+    Refused(Error),
 }
 
 impl Halt {
+    /// Whether it would halt the work on the table's other heap too.
+    pub fn is_for_table(&self) -> bool {
+        !matches!(self, Halt::Busy | Halt::Stuck(_) | Halt::Unable(_))
+    }
+
+    pub fn is_late(&self) -> bool {
+        matches!(self, Halt::Stopped(Stop::Deadline) | Halt::Vacuum(Outcome::OutOfTime, _))
+    }
+
     fn outcome(&self) -> serde_json::Value {
         match self {
             Halt::Stopped(stop) => serde_json::json!(Outcome::from(*stop)),
             Halt::Locked(_) => serde_json::json!(Outcome::Locked),
             Halt::Vacuum(outcome, _) => serde_json::json!(outcome),
-            Halt::HeldBack(_) | Halt::Unable(_) => "held_back".into(),
+            Halt::HeldBack(_) | Halt::Busy | Halt::Stuck(_) | Halt::Unable(_) => "held_back".into(),
+            Halt::Refused(_) => "failed".into(),
         }
     }
 
     fn clause(&self) -> String {
         match self {
             Halt::Stopped(stop) => stop.to_string(),
-            Halt::Locked(why) | Halt::Vacuum(_, why) | Halt::HeldBack(why) | Halt::Unable(why) => {
-                why.clone()
-            }
+            Halt::Busy => "new rows kept arriving at its end".into(),
+            Halt::Refused(refusal) => refusal.message.clone(),
+            Halt::Locked(why)
+            | Halt::Vacuum(_, why)
+            | Halt::HeldBack(why)
+            | Halt::Stuck(why)
+            | Halt::Unable(why) => why.clone(),
         }
     }
 }
@@ -51,12 +72,16 @@ pub struct Account {
     pub pages: (u64, u64),
     pub rebuilt: u32,
     pub halts: Vec<Halt>,
+    /// For `progress`.
+    pub phase: Phase,
+    pub permille: Option<u64>,
 }
 
 impl Account {
     pub fn new(target: Target) -> Self {
         let report = Report { relation: target.oid.to_u32(), ..Report::default() };
-        Self { target, report, moved: 0, pages: (0, 0), rebuilt: 0, halts: Vec::new() }
+        let (halts, phase) = (Vec::new(), Phase::Move);
+        Self { target, report, moved: 0, pages: (0, 0), rebuilt: 0, halts, phase, permille: None }
     }
 
     pub fn add_vacuum(&mut self, vacuum: &Report) {
@@ -77,6 +102,12 @@ impl Account {
     fn reason(&self) -> String {
         let halts = self.halts.iter().map(|halt| format!("; {}", halt.clause()));
         format!("It {}{}.", summary(std::slice::from_ref(self)), String::from_iter(halts))
+    }
+
+    /// Its row in `history`, should the process be terminated before it has more to tell.
+    pub fn so_far(&self) -> (Target, Report) {
+        let reason = "It did not come to its end, and keeps what it has gained.".into();
+        (self.target, Report { reason, ..self.report.clone() })
     }
 
     /// `error` is what has ended the whole call.
@@ -117,17 +148,27 @@ fn size(pages: u64) -> String {
 }
 
 /// A procedure returns no rows, so say what it has gained, and what is left.
-pub fn tell(accounts: &[Account]) {
+/// `unreached` counts the partitions that the time has not sufficed for.
+pub fn tell(accounts: &[Account], unreached: usize) {
     let message = format!("vacuum_ext.shrink {}", summary(accounts));
     let hint = "vacuum_ext.history has a row for each heap.";
     Error::new(Code::ERRCODE_SUCCESSFUL_COMPLETION, message, hint).notice();
+    // Only an error fails a job, so a partition's refusal is one too, once the others are done.
+    for halt in accounts.iter().flat_map(|account| &account.halts) {
+        if let Halt::Refused(refusal) = halt {
+            refusal.clone().raise();
+        }
+    }
     let mut undone = accounts.iter().filter(|account| !account.halts.is_empty());
     let Some(first) = undone.next() else { return };
-    let others = Some(undone.count()).filter(|&n| n > 0).map(|n| format!(", nor {n} more heaps"));
+    let others = Some(undone.count() + unreached)
+        .filter(|&n| n > 0)
+        .map(|n| format!(", nor {n} more heaps"));
     let name = name_of(first.target.oid);
     let message = format!("vacuum_ext.shrink did not finish {name}{}", others.unwrap_or_default());
     let hint = match first.halts[0] {
-        Halt::Unable(_) => "vacuum_ext.bloat shows what is left.",
+        Halt::Busy => "The application needs this much room between two vacuums.",
+        Halt::Stuck(_) | Halt::Unable(_) => "vacuum_ext.bloat has a remedy for what is left.",
         _ => "Call it again. It keeps what was gained, and goes on from there.",
     };
     Error::new(Code::ERRCODE_WARNING, message, hint).detail(first.reason()).warn();

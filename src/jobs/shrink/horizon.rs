@@ -22,7 +22,7 @@ const LONGEST_POLL: Duration = Duration::from_secs(1);
 /// A long time budget buys more patience.
 const BUDGET_FRACTION: u32 = 4;
 
-/// The horizon at which an earlier wait was given up. While it stays there, the table's other
+/// The horizon at which an earlier wait was given up. While it stays there, later
 /// partitions do not wait for it again.
 #[derive(Default)]
 pub struct Outlasted(Option<Xid>);

@@ -1,7 +1,7 @@
--- What a stopped REINDEX CONCURRENTLY leaves: an invalid twin of a valid index, under its own name.
+-- What a stopped rebuild leaves: an invalid twin of a valid index, unique or not, under its own name.
 WITH index AS (
     SELECT indexrelid, indisvalid, relname,
-        ROW(relam, indisunique, indnkeyatts, indkey, indclass, indcollation, indoption,
+        ROW(relam, indnkeyatts, indkey, indclass, indcollation, indoption,
             pg_get_expr(indexprs, indrelid), pg_get_expr(indpred, indrelid))::text AS definition
     FROM pg_index JOIN pg_class ON pg_class.oid = indexrelid
     WHERE indrelid = ($1 ->> 0)::oid)

@@ -2,13 +2,12 @@
 //! `README.md` beside this file argues why that is safe.
 
 mod account;
-mod batch;
+pub mod family;
 mod horizon;
 mod indexes;
+mod moves;
+mod queue;
 mod rounds;
-mod rows;
-mod step;
-pub mod table;
+mod table;
 mod truncate;
-mod values;
-mod work;
+pub mod work;

@@ -1,13 +1,13 @@
-//! Shrinks one heap in rounds: empty some pages at its end, vacuum, truncate.
+//! Shrinks one heap in rounds: vacuum, truncate, and empty some more pages at its end.
 //!
-//! Nothing is remembered between calls. The heap's own pages say how far the last one came.
+//! The heap's own pages say how far the last call came.
 
-use super::account::Halt;
-use super::batch::{self, Batches};
-use super::horizon::Outlasted;
-use super::step::{Cut, Space, Step};
-use super::work::{TRANSACTIONS, Work, patience};
-use super::{horizon, rows, truncate, values};
+use super::account::{Account, Halt};
+use super::moves::batch;
+use super::moves::emptying::{Emptied, Emptying};
+use super::moves::step::Cut;
+use super::truncate;
+use super::work::{TRANSACTIONS, Work};
 use crate::engine::options::Options;
 use crate::engine::report::Outcome;
 use crate::inspect::bloat::heap::{HeapSize, measure, survey_pages};
@@ -16,25 +16,21 @@ use crate::jobs::history::state::States;
 use crate::jobs::messages::name_of;
 use crate::jobs::one_heap;
 use crate::jobs::request::Request;
-use crate::pg::Oid;
 use crate::pg::catalog::Target;
-use crate::pg::heap::Heap;
-use crate::pg::heap::moving::room::{self, Hidden};
-use crate::pg::heap::moving::seal;
-use crate::pg::process::lock::{Lock, Wait};
+use crate::pg::heap::moving::forming::Unmovable;
+use crate::pg::heap::moving::{room, seal};
+use crate::pg::process::lock::Wait;
 use crate::pg::process::watch::Stop;
-use crate::pg::runtime::error::{Code, Error};
-use crate::pg::runtime::inject;
 use crate::pg::runtime::transaction::attempt;
+use crate::pg::sql::store;
 use crate::pg::storage::buffer::Ring;
 use crate::pg::storage::reader::Reader;
-use crate::pg::storage::relation::{Relation, Unavailable};
 use model::Block;
 use model::holes::Holes;
-use model::inspect::bloat::entries::Tid;
-use model::inspect::bloat::waste::Bar;
+use model::inspect::bloat::waste::{Bar, Stuck};
 use model::inspect::sample::Sampling;
 use model::policy::strategy::{IndexCleanup, Strategy};
+use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
 pub const SAMPLING: Sampling = Sampling { pages: Some(3000), seed: None };
@@ -43,42 +39,65 @@ const ROUNDS: Block = 5;
 const STEP_PAGES: (Block, Block) = (128, 1 << 23);
 /// Rounds that gain too little, as when new rows land in the pages that were emptied.
 const MOST_SETBACKS: u32 = 4;
-/// The part of the time that is left which may go into moving rows.
-const MOVING_SHARE: f64 = 0.6;
 const PAGES_PER_TURN: Block = 512;
-const REVEAL_WAIT: Duration = Duration::from_secs(1);
+/// As often as autovacuum comes at best, by default.
+const BETWEEN_VACUUMS: Duration = Duration::from_secs(60);
+const OWNERLESS: &str = "its last value belongs to no row, as happens when a table is rewritten \
+                         behind an old snapshot, and only another VACUUM FULL removes it";
 
-/// How a step has ended.
-struct Emptied {
-    /// The heap's size before it.
-    pages: Block,
-    reached: Block,
-    taken: Option<Tid>,
-    cut: Option<Cut>,
+pub struct Rounds {
+    first: HeapSize,
+    emptying: Emptying,
+    last: Option<Emptied>,
+    setbacks: u32,
+    smallest: Block,
+    has_surveyed: bool,
+    /// The value for which the step before the last found no row.
+    ownerless: Option<u32>,
+    /// When the last vacuum ended, with the rows that had been moved and freed by then.
+    last_vacuum: Option<(Instant, u64, u64)>,
+    /// What the application's dead rows take, if they have made up most of the waste in some round.
+    churned_pages: Option<Block>,
 }
 
-/// `has_warned` is whether the caller has heard that the table's rows change their order.
-pub fn shrink(
-    work: &mut Work,
-    journal: &mut Journal,
-    outlasted: &mut Outlasted,
-    has_warned: &mut bool,
-) -> Result<(), Halt> {
-    let size = work.turn(|open| measure(open.heap, SAMPLING))?;
-    if !Bar::MOVE.is_passed(size.pages, size.packed) {
-        return Ok(());
+impl Rounds {
+    /// `None` if the heap is as small as we can make it.
+    pub fn begin(work: &mut Work) -> Result<Option<Self>, Halt> {
+        let size = work.turn(|open| measure(open.heap, SAMPLING))?;
+        if !Bar::MOVE.is_passed(size.pages, size.packed) {
+            return check_rest(&size).map(|()| None);
+        }
+        if size.needs_moves() {
+            batch::check(work)?;
+        }
+        Ok(Some(Self {
+            first: size,
+            emptying: Emptying::default(),
+            last: None,
+            setbacks: 0,
+            smallest: Block::MAX,
+            has_surveyed: false,
+            ownerless: None,
+            last_vacuum: None,
+            churned_pages: None,
+        }))
     }
-    batch::check(work)?;
-    let step_pages =
-        ((size.pages - size.packed).div_ceil(ROUNDS)).clamp(STEP_PAGES.0, STEP_PAGES.1);
-    let (mut last, mut holes) = (None::<Emptied>, Holes::default());
-    let (mut setbacks, mut smallest, mut has_surveyed) = (0, Block::MAX, false);
-    loop {
-        // Also before the first step: under an old snapshot, moving rows would only add versions.
-        let horizon = horizon::wait(work, outlasted);
+
+    pub fn pages(&self) -> Block {
+        self.first.pages
+    }
+
+    /// `horizon` is how the wait for old snapshots has ended. It comes before the first step too:
+    /// under an old snapshot, moving rows would only add versions.
+    pub fn next(
+        &mut self,
+        work: &mut Work,
+        journal: &mut Journal,
+        horizon: Result<(), Halt>,
+    ) -> Result<ControlFlow<()>, Halt> {
         let given_back = vacuum(work, journal).and_then(|()| truncate::truncate(work));
         match horizon.and(given_back) {
-            Err(Halt::HeldBack(why)) => return Err(held_back(work, last.as_ref(), Some(why))),
+            Err(Halt::HeldBack(why)) => return Err(held_back(work, self.last.as_ref(), Some(why))),
             other => other?,
         }
         let size = work.turn(|open| measure(open.heap, SAMPLING))?;
@@ -86,84 +105,110 @@ pub fn shrink(
         work.say(|| {
             format!("{} has {} pages, and needs about {}", name(), size.pages, size.packed)
         });
-        if !Bar::MOVE.is_passed(size.pages, size.packed) {
-            return Ok(());
+        let (excess, gained) =
+            (self.first.pages - self.first.packed, self.first.pages.saturating_sub(size.pages));
+        work.account.permille = Some((u64::from(gained) * 1000 / u64::from(excess)).min(1000));
+        let is_busy = self.weigh_churn(work.account, &size);
+        if !Bar::MOVE.is_passed(size.pages, size.packed)
+            || self.judge(work, &size, is_busy)?.is_break()
+        {
+            return check_rest(&size).map(ControlFlow::Break);
         }
-        let is_near = !Bar::REMEDY.is_passed(size.pages, size.packed);
-        let is_setback = |last: &Emptied| {
-            size.pages >= smallest || size.pages > last.reached.midpoint(last.pages)
+        self.smallest = self.smallest.min(size.pages);
+        let step_pages = excess.div_ceil(ROUNDS).clamp(STEP_PAGES.0, STEP_PAGES.1);
+        let floor = goal(&size, self.setbacks).max(size.pages.saturating_sub(step_pages));
+        self.last = Some(self.emptying.step(work, floor, size.pages)?);
+        Ok(ControlFlow::Continue(()))
+    }
+
+    /// Whether the rows that the application has left dead since the last vacuum, as a queue's
+    /// workers do, are most of what is still to be gained.
+    fn weigh_churn(&mut self, account: &Account, size: &HeapSize) -> bool {
+        // A move of values leaves any number of dead chunks.
+        if account.target.oid != account.target.right_on {
+            return false;
+        }
+        let (report, moved) = (&account.report, account.moved);
+        let now = (Instant::now(), moved, report.lp_dead_freed);
+        let Some((since, moved_then, freed_then)) = self.last_vacuum.replace(now) else {
+            return false;
         };
-        match last.as_ref().map(|last| (last.cut, is_setback(last))) {
-            Some((Some(Cut::Late), _)) => return Err(Halt::Stopped(Stop::Deadline)),
-            Some((Some(Cut::NoRoom(_)), _)) if !has_surveyed => {
-                (has_surveyed, holes) = (true, Holes::default());
+        let dead = report.lp_dead_freed - freed_then + report.tuples_recently_dead;
+        let rows = dead.saturating_sub(moved - moved_then) as f64;
+        let pages = rows * f64::from(size.packed.max(1)) / size.rows.max(1.0);
+        let is_busy =
+            pages >= 1.0 && pages * 2.0 >= f64::from(size.pages.saturating_sub(size.packed));
+        if is_busy {
+            let rounds = BETWEEN_VACUUMS.div_duration_f64(since.elapsed()).max(1.0);
+            self.churned_pages = Some((pages * rounds) as Block);
+        }
+        is_busy
+    }
+
+    /// What `bloat` should know of a heap whose rounds have ended so, with `pages` pages.
+    pub fn stuck(&self, halt: Option<&Halt>, pages: Block) -> Option<Stuck> {
+        let churned_pages = match halt {
+            Some(Halt::Stuck(_)) => return Some(Stuck::Immovable { pages }),
+            Some(Halt::Busy) => {
+                self.churned_pages.unwrap_or(0).max(pages.saturating_sub(self.first.packed))
+            }
+            _ => self.churned_pages?,
+        };
+        Some(Stuck::Busy { churned_pages, at: store::clock() })
+    }
+
+    /// Whether another step is worth it, by what the last one has gained.
+    fn judge(
+        &mut self,
+        work: &mut Work,
+        size: &HeapSize,
+        is_busy: bool,
+    ) -> Result<ControlFlow<()>, Halt> {
+        let Some(last) = &self.last else { return Ok(ControlFlow::Continue(())) };
+        let is_setback =
+            size.pages >= self.smallest || size.pages > last.reached.midpoint(last.pages);
+        let is_near = !Bar::REMEDY.is_passed(size.pages, size.packed);
+        match last.cut {
+            Some(Cut::Late) => return Err(Halt::Stopped(Stop::Deadline)),
+            Some(Cut::NoRoom(_)) if !self.has_surveyed => {
+                (self.has_surveyed, self.emptying.holes) = (true, Holes::default());
                 record_free_space(work)?;
             }
-            Some((_, true)) if is_near => return Ok(()),
-            Some((Some(Cut::NoRoom(bytes)), true)) => {
-                return Err(Halt::Unable(format!(
-                    "no earlier page has room for its last row, of {bytes} bytes"
-                )));
+            Some(Cut::Unmovable(why @ Unmovable::ComesInline)) if !is_near => {
+                return Err(Halt::Stuck(why.to_string()));
             }
-            Some((Some(Cut::Unmovable(why)), true)) => return Err(Halt::Unable(why.to_string())),
-            Some((_, true)) if setbacks == MOST_SETBACKS => {
-                return Err(held_back(work, last.as_ref(), None));
+            Some(Cut::Unmovable(Unmovable::ComesInline)) => return Ok(ControlFlow::Break(())),
+            _ if !is_setback => {}
+            _ if is_near => return Ok(ControlFlow::Break(())),
+            Some(Cut::NoRoom(bytes)) => {
+                let why = format!("no earlier page has room for its last row, of {bytes} bytes");
+                return Err(Halt::Stuck(why));
             }
-            None if !*has_warned => {
-                *has_warned = true;
-                work.turn(|open| rows::warn_of_order(open.table))?;
+            Some(Cut::Unmovable(why)) => return Err(Halt::Stuck(why.to_string())),
+            // Once, its row may have moved past our search.
+            Some(Cut::Ownerless(value)) if self.ownerless.replace(value) == Some(value) => {
+                return Err(Halt::Stuck(OWNERLESS.into()));
             }
-            Some((_, true)) => (setbacks, holes) = (setbacks + 1, Holes::default()),
-            _ => {}
+            _ if is_busy => return Err(Halt::Busy),
+            _ if self.setbacks == MOST_SETBACKS => return Err(held_back(work, Some(last), None)),
+            _ => (self.setbacks, self.emptying.holes) = (self.setbacks + 1, Holes::default()),
         }
-        smallest = smallest.min(size.pages);
-        let floor = goal(&size, setbacks).max(size.pages.saturating_sub(step_pages));
-        last = Some(empty(work, floor, size.pages, &mut holes)?);
+        Ok(ControlFlow::Continue(()))
     }
+}
+
+/// Says so if much is left that moving rows does not give back.
+fn check_rest(size: &HeapSize) -> Result<(), Halt> {
+    const NOTICEABLE_SHARE: f64 = 0.1;
+    let is_left = Bar::REMEDY.is_passed(size.packed, size.rewritten)
+        || size.dropped_toast_share > NOTICEABLE_SHARE;
+    let why = "the data of its dropped columns stays, which only VACUUM FULL removes";
+    if is_left { Err(Halt::Unable(why.into())) } else { Ok(()) }
 }
 
 /// If the application finds no room before the pages that we empty, its rows go to the very end.
 fn goal(size: &HeapSize, setbacks: u32) -> Block {
     (size.packed + size.packed / 100 * (1 + setbacks) + setbacks).min(size.pages - 1)
-}
-
-fn empty(work: &mut Work, floor: Block, pages: Block, holes: &mut Holes) -> Result<Emptied, Halt> {
-    let mut hidden = Hidden::at(pages);
-    let emptied = TRANSACTIONS.recover(|| {
-        work.turn(|open| hidden.lower(open.heap, floor))?;
-        inject::point("shrink_step", 0);
-        let ends_at =
-            work.request.time_left().map(|left| Instant::now() + left.mul_f64(MOVING_SHARE));
-        let (space, batches) = (Space { hidden: &mut hidden, holes }, Batches::default());
-        let mut step = Step { space, batches, ends_at, reached: pages, taken: None, cut: None };
-        if work.is_toast() {
-            values::empty(work, &mut step)
-        } else {
-            rows::empty(work, &mut step)
-        }?;
-        Ok(Emptied { pages, reached: step.reached, taken: step.taken, cut: step.cut })
-    });
-    // After a cancel too: no vacuum comes back to an all-visible page to record its space.
-    TRANSACTIONS.each(|| reveal(work.target().oid, hidden, pages));
-    inject::point("shrink_emptied", 0);
-    emptied.unwrap_or_else(|error| error.raise())
-}
-
-fn reveal(heap: Oid, mut hidden: Hidden, pages: Block) {
-    match Relation::open(heap, Lock::Index, Wait::AtMost(patience(REVEAL_WAIT))) {
-        Ok(relation) => _ = Heap::new(relation).map(|heap| hidden.reveal(&heap, pages)),
-        Err(Unavailable::Locked) if hidden.floor() < pages => {
-            let (count, name) = (pages - hidden.floor(), name_of(heap));
-            Error::new(
-                Code::ERRCODE_WARNING,
-                format!("inserts may not find the free space in the last {count} pages of {name}"),
-                "Call vacuum_ext.shrink again, or VACUUM the table with DISABLE_PAGE_SKIPPING.",
-            )
-            .detail("It was hidden while rows moved, and now another process has locked the table.")
-            .warn();
-        }
-        Err(_) => {}
-    }
 }
 
 /// The table first: its dead versions point to the chunks, and it needs room for new ones.
@@ -236,9 +281,5 @@ fn held_back(work: &Work, last: Option<&Emptied>, why: Option<String>) -> Halt {
         format!("the row at ({block},{offset}) is locked, or keeps being updated")
     });
     let clauses = Vec::from_iter([taken, pinned, why].into_iter().flatten());
-    Halt::HeldBack(if clauses.is_empty() {
-        "new rows kept arriving at its end".into()
-    } else {
-        clauses.join("; ")
-    })
+    if clauses.is_empty() { Halt::Busy } else { Halt::HeldBack(clauses.join("; ")) }
 }

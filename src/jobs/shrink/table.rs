@@ -1,138 +1,151 @@
-//! A table or its partitions, one after the other: the TOAST table, the heap, and their indexes.
+//! One table's way through a shrink: its TOAST table, its heap, and their indexes.
 
-use super::account::{self, Account, Halt};
-use super::horizon::Outlasted;
-use super::work::{self, TRANSACTIONS, Work};
-use super::{indexes, rounds};
+use super::account::{Account, Halt};
+use super::indexes;
+use super::rounds::Rounds;
+use super::work::{Order, TRANSACTIONS, Work};
 use crate::jobs::history::journal::Journal;
-use crate::jobs::messages::skipped;
-use crate::jobs::request::Request;
+use crate::jobs::history::state::States;
 use crate::pg::Oid;
-use crate::pg::catalog::{Class, Kind, Target, citus};
-use crate::pg::heap::moving::refusals;
+use crate::pg::catalog::{Class, Target};
 use crate::pg::index::Index;
-use crate::pg::index::rebuild::TopLevel;
 use crate::pg::process::lock::{Lock, Wait};
-use crate::pg::process::usage::Usage;
-use crate::pg::runtime::error::{Code, Error};
-use crate::pg::runtime::transaction::Permit;
-use crate::pg::sql::store;
-use crate::pg::stats::progress::Numbered;
+use crate::pg::runtime::error::Error;
+use crate::pg::stats::progress::Phase;
 use crate::pg::storage::relation::Relation;
-use std::time::Instant;
+use model::Block;
 
-struct Job<'a> {
-    request: &'a Request,
-    reindex: bool,
-    top_level: Option<TopLevel>,
-    journal: Journal,
-    outlasted: Outlasted,
+pub struct Table {
+    /// The TOAST table is first, since moving its values updates the rows.
+    pub accounts: Vec<Account>,
+    /// The heaps before this one are done with.
+    at: usize,
+    rounds: Option<Rounds>,
+    /// Some heap or index of it was found to be too large.
+    pub has_work: bool,
 }
 
-pub fn shrink_table(root: Oid, request: &Request, reindex: bool, permit: &Permit) {
-    let (tables, top_level) = (tables(root), TopLevel::find());
-    let accounts = TRANSACTIONS.enter(permit, || {
-        let journal = Journal::new(TRANSACTIONS);
-        let mut job = Job { request, reindex, top_level, journal, outlasted: Outlasted::default() };
-        let _numbered = Numbered::new(job.journal.begin());
-        let accounts = Vec::from_iter(tables.into_iter().flat_map(|heaps| job.shrink(heaps)));
-        job.journal.write();
-        accounts
-    });
-    account::tell(&accounts);
-}
-
-/// The heaps of each table. The TOAST table is first, since moving its values updates the rows.
-fn tables(root: Oid) -> Vec<Vec<Target>> {
-    let class = Class::require(root);
-    let is_partitioned = class.kind == Kind::Partitioned;
-    let checked = if is_partitioned { refusals::check_right(&class) } else { work::check(&class) };
-    checked.and_then(|()| refusals::check_server()).unwrap_or_else(|refusal| refusal.raise());
-    if citus::is_distributed(root) {
-        let message = format!("{} is a Citus table, and its rows are in its shards", class.name);
-        Error::new(Code::ERRCODE_WRONG_OBJECT_TYPE, message, "Shrink the shards, on the workers.")
-            .raise();
-    }
-    if !is_partitioned && !class.descendants().is_empty() {
-        let message =
-            format!("vacuum_ext.shrink leaves out the inheritance children of {}", class.name);
-        Error::new(Code::ERRCODE_WARNING, message, "Call it for each of them.").notice();
-    }
-    let family = if is_partitioned { class.family() } else { vec![root] };
-    let leaves =
-        family.into_iter().filter_map(Class::find).filter(|class| class.kind != Kind::Partitioned);
-    let heaps = |class: Class| {
+impl Table {
+    pub fn new(class: &Class, parent: Option<Oid>) -> Self {
         let toast = class.toast.map(|toast| Target::toast(toast, class.oid));
-        toast.into_iter().chain([Target::table(class.oid, class.partition_of())]).collect()
-    };
-    leaves.filter(|class| work::check(class).map_err(skipped).is_ok()).map(heaps).collect()
-}
+        let heaps = toast.into_iter().chain([Target::table(class.oid, parent)]);
+        let account = |target| {
+            let (mut account, size) = (Account::new(target), Size::of(target).unwrap_or_default());
+            (account.report.pages, account.pages) = (size.heap, (size.all, size.all));
+            account
+        };
+        Self { accounts: heaps.map(account).collect(), at: 0, rounds: None, has_work: false }
+    }
 
-impl Job<'_> {
-    fn shrink(&mut self, heaps: Vec<Target>) -> Vec<Account> {
-        let mut accounts = Vec::from_iter(heaps.into_iter().map(Account::new));
-        for account in &mut accounts {
-            let (heap, all) = pages(account.target).unwrap_or_default();
-            (account.report.pages, account.pages) = (heap, (all, all));
-        }
-        let result = TRANSACTIONS.recover(|| {
-            let mut has_warned = false;
-            self.each(&mut accounts, |job, work| {
+    /// The pages of the heap that waits for its next round, if one does.
+    pub fn waiting(&self) -> Option<Block> {
+        self.rounds.as_ref().map(Rounds::pages)
+    }
+
+    pub fn halts(&self) -> impl Iterator<Item = &Halt> {
+        self.accounts.iter().flat_map(|account| &account.halts)
+    }
+
+    /// Runs `body` on behalf of the heap that waits.
+    pub fn on<R>(&mut self, order: &Order, body: impl FnOnce(&mut Work) -> R) -> R {
+        Work::on(order, &mut self.accounts[self.at], body)
+    }
+
+    /// Goes on to the next heap that needs rounds.
+    pub fn advance(&mut self, order: &Order) {
+        while self.rounds.is_none() && self.at < self.accounts.len() {
+            let begun = self.on(order, |work| {
                 work.pause()?;
-                indexes::drop_leftovers(work, job.request.wait())?;
-                rounds::shrink(work, &mut job.journal, &mut job.outlasted, &mut has_warned)
+                indexes::drop_leftovers(work, order.request.wait())?;
+                Rounds::begin(work)
             });
-            if self.reindex {
-                let has_moved = accounts.iter().any(|account| account.moved > 0);
-                self.each(&mut accounts, |job, work| {
-                    indexes::rebuild(work, job.top_level, has_moved)
-                });
+            match begun {
+                Ok(Some(rounds)) => (self.rounds, self.has_work) = (Some(rounds), true),
+                ended => self.leave(ended.err()),
             }
-        });
-        for account in &mut accounts {
-            account.pages.1 = pages(account.target).map_or(account.pages.1, |(_, all)| all);
-            account.record(&mut self.journal, result.as_ref().err());
         }
-        if let Err(error) = result {
-            self.journal.write();
-            error.raise();
-        }
-        accounts
     }
 
-    /// Whatever has halted the work on one of a table's heaps would halt the rest of it too. A
-    /// rebuild would even wait for it without end.
-    fn each(
-        &mut self,
-        accounts: &mut [Account],
-        mut body: impl FnMut(&mut Self, &mut Work) -> Result<(), Halt>,
-    ) {
-        for at in 0..accounts.len() {
-            let mut halts = accounts.iter().flat_map(|account| &account.halts);
-            let halt = halts.find(|halt| !matches!(halt, Halt::Unable(_))).cloned();
-            let account = &mut accounts[at];
-            if halt.is_some() {
-                // The table's own row speaks for the whole.
-                let is_table = account.target.oid == account.target.right_on;
-                account.halts.extend(halt.filter(|_| is_table && account.halts.is_empty()));
-                continue;
+    pub fn round(&mut self, order: &Order, journal: &mut Journal, horizon: Result<(), Halt>) {
+        let Some(mut rounds) = self.rounds.take() else { return };
+        match self.on(order, |work| rounds.next(work, journal, horizon)) {
+            Ok(flow) if flow.is_continue() => self.rounds = Some(rounds),
+            ended => {
+                self.note_stuck(journal, &rounds, ended.as_ref().err());
+                self.leave(ended.err());
+                self.advance(order);
             }
-            let (started, usage) = (Instant::now(), Usage::now());
-            account.report.started_at.get_or_insert_with(store::clock);
-            let result = body(self, &mut Work::new(self.request, account));
-            account.halts.extend(result.err());
-            account.report.elapsed_ms += started.elapsed().as_millis() as u64;
-            account.report.usage = account.report.usage.plus(usage.elapsed());
+        }
+    }
+
+    /// Whatever has halted the work on one heap would mostly halt that on the other too.
+    fn leave(&mut self, halt: Option<Halt>) {
+        let (rest, ends) =
+            (&mut self.accounts[self.at..], halt.as_ref().is_some_and(Halt::is_for_table));
+        let left = if ends { rest.len() } else { 1 };
+        rest[..left].iter_mut().for_each(|account| account.halts.extend(halt.clone()));
+        self.at += left;
+    }
+
+    /// So that `bloat` does not advise what has just been tried.
+    fn note_stuck(&self, journal: &mut Journal, rounds: &Rounds, halt: Option<&Halt>) {
+        let target = self.accounts[self.at].target;
+        let Some(size) = Size::of(target) else { return };
+        // The state that its vacuums have left must be there to build on.
+        journal.write();
+        let mut state = TRANSACTIONS.each(|| States::of([target.oid])).take(target.oid);
+        state.note_stuck(size.filenode, rounds.stuck(halt, size.heap));
+        journal.keep(target.oid, state);
+    }
+
+    /// The indexes gain even where the heap has not.
+    pub fn rebuild(&mut self, order: &Order) {
+        let has_moved = self.accounts.iter().any(|account| account.moved > 0);
+        for at in 0..self.accounts.len() {
+            let is_held = |halt: &Halt| matches!(halt, Halt::HeldBack(_));
+            if !order.reindex || self.halts().any(|halt| halt.is_for_table() && !is_held(halt)) {
+                return;
+            }
+            let was_held = self.halts().any(is_held);
+            let account = &mut self.accounts[at];
+            let halt =
+                Work::on(order, account, |work| indexes::rebuild(work, has_moved, was_held)).err();
+            self.has_work |= account.phase == Phase::Rebuild;
+            account.halts.extend(halt.clone());
+            // The table's own row speaks for the whole.
+            for table in self.accounts[at + 1..].iter_mut().filter(|table| table.halts.is_empty()) {
+                table.halts.extend(halt.clone().filter(|halt| !is_held(halt)));
+            }
+        }
+    }
+
+    /// `error` is what has ended the whole call.
+    pub fn record(&mut self, journal: &mut Journal, error: Option<&Error>) {
+        for account in &mut self.accounts {
+            account.pages.1 = Size::of(account.target).map_or(account.pages.1, |size| size.all);
+            account.record(journal, error);
         }
     }
 }
 
-/// Of the heap, and of that with its indexes. `None` if one of them is locked or gone.
-fn pages(target: Target) -> Option<(u32, u64)> {
-    TRANSACTIONS.each(|| {
-        let open = |oid| Relation::open(oid, Lock::Inspect, Wait::No).ok();
-        let heap = open(target.oid)?;
-        let indexes = Index::oids(&heap).into_iter().map(|oid| Some(u64::from(open(oid)?.pages())));
-        Some((heap.pages(), u64::from(heap.pages()) + indexes.sum::<Option<u64>>()?))
-    })
+#[derive(Default)]
+struct Size {
+    filenode: u32,
+    heap: Block,
+    /// With its indexes.
+    all: u64,
+}
+
+impl Size {
+    /// `None` if the heap or an index is locked or gone.
+    fn of(target: Target) -> Option<Self> {
+        TRANSACTIONS.each(|| {
+            let open = |oid| Relation::open(oid, Lock::Inspect, Wait::No).ok();
+            let heap = open(target.oid)?;
+            let indexes =
+                Index::oids(&heap).into_iter().map(|oid| Some(u64::from(open(oid)?.pages())));
+            let all = u64::from(heap.pages()) + indexes.sum::<Option<u64>>()?;
+            Some(Self { filenode: heap.filenode(), heap: heap.pages(), all })
+        })
+    }
 }

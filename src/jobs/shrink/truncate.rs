@@ -1,17 +1,16 @@
 //! Cuts off a heap's empty end, also while the table is never idle.
 //!
-//! A vacuum only tries the exclusive lock, and on a busy table never gets it. This queues for it,
-//! so briefly that those who queue behind hardly notice.
+//! A vacuum only tries the exclusive lock, and on a busy table never gets it. This queues for it.
 
 use super::account::Halt;
-use super::work::{TRANSACTIONS, Work, patience};
+use super::queue::{self, Queue};
+use super::work::{TRANSACTIONS, Work};
 use crate::inspect::blockers::Purpose;
 use crate::jobs::one_heap::lock_holder;
 use crate::pg::check_for_interrupts;
-use crate::pg::heap::moving::transaction::{flush_commits, without_waiting};
+use crate::pg::heap::moving::transaction::flush_commits;
 use crate::pg::heap::{Exclusive, Heap, VacuumHeap, visibility_map};
-use crate::pg::process::lock::Wait;
-use crate::pg::process::throttle::Awaiting;
+use crate::pg::process::lock::{Excluding, Wait};
 use crate::pg::runtime::inject;
 use crate::pg::sql::store;
 use crate::pg::stats::relstats;
@@ -21,30 +20,22 @@ use model::Block;
 use model::statistics::{Size, Statistics};
 use std::time::{Duration, Instant};
 
-const TRIES: u32 = 20;
-/// Between two tries, so that the application loses little even to a lock that never comes.
-const REST: Duration = Duration::from_millis(400);
+const QUEUE: Queue = Queue::new(Excluding::Everybody, Duration::from_secs(8));
 /// 128 MB at a time. They are read beforehand, so that under the lock they are in memory.
 const MOST_PAGES: Block = 16_384;
 const LONGEST_CHECK: Duration = Duration::from_millis(30);
 const PAGES_PER_READ: Block = 32;
 
 pub fn truncate(work: &mut Work) -> Result<(), Halt> {
-    let mut refusals = 0;
+    let (heap, catalog_wait) = (work.target().oid, work.request.options.lock_wait);
+    let turn = |work: &mut Work, wait| work.turn(|open| cut(open.heap, wait, catalog_wait));
     loop {
-        let wait = work.request.options.lock_wait;
-        match work.turn(|open| cut(open.heap, wait))? {
+        match QUEUE.persist(work, heap, turn)? {
             Some(0) => return Ok(()),
-            Some(pages) => {
-                work.account.report.pages_truncated += pages;
-                flush_commits();
-            }
-            None if refusals + 1 == TRIES => return Err(refused(work, "to truncate")),
-            None => {
-                refusals += 1;
-                work.sleep(patience(REST), Awaiting::TruncationLock)?;
-            }
+            Some(pages) => work.account.report.pages_truncated += pages,
+            None => return Err(refused(work, "to truncate")),
         }
+        flush_commits();
     }
 }
 
@@ -55,25 +46,26 @@ pub fn refused(work: &Work, purpose: &str) -> Halt {
     Halt::HeldBack(format!("it did not get the lock {purpose}{holder}"))
 }
 
-/// Runs `body` under the exclusive lock. `None` if that, or another, is not to be had at once.
-pub fn exclusively<R>(heap: &VacuumHeap, body: impl FnOnce(Exclusive) -> R) -> Option<R> {
+/// Runs `body` under the exclusive lock. `None` if that is not to be had within `wait`.
+pub fn exclusively<R>(
+    heap: &VacuumHeap,
+    wait: Duration,
+    body: impl FnOnce(Exclusive) -> R,
+) -> Option<R> {
     // The commit waits for no standby. Flush it afterwards, since a standby holds the lock until then.
     store::commit_lazily();
-    match without_waiting(|| body(heap.exclusive())) {
-        Err(error) if !error.is_about_a_lock() => error.raise(),
-        result => result.ok(),
-    }
+    queue::within(wait, || body(heap.exclusive()))
 }
 
 /// How many pages have gone. `None` if the lock was refused.
-fn cut(heap: &VacuumHeap, wait: Wait) -> Option<Block> {
+fn cut(heap: &VacuumHeap, wait: Duration, catalog_wait: Wait) -> Option<Block> {
     let end = occupied_end(heap, 0, || false);
     // Dropping a page that we have pinned is a PANIC.
     if end == heap.pages() || heap.is_in_use() {
         return Some(0);
     }
     inject::point("shrink_truncate", 0);
-    let (before, pages) = exclusively(heap, |lock| {
+    let (before, pages) = exclusively(heap, wait, |lock| {
         let (started, before) = (Instant::now(), heap.pages());
         let pages = occupied_end(heap, end, || started.elapsed() >= LONGEST_CHECK);
         if pages < before {
@@ -84,7 +76,7 @@ fn cut(heap: &VacuumHeap, wait: Wait) -> Option<Block> {
     // The vacuum has just counted the rows, and none was on the pages that have gone.
     let (size, map) =
         (Size { pages, ..heap.recorded_size() }, visibility_map::count(heap, 0..pages));
-    relstats::write(heap, &Statistics { size, map, has_index: None, horizon: None }, wait);
+    relstats::write(heap, &Statistics { size, map, has_index: None, horizon: None }, catalog_wait);
     Some(before - pages)
 }
 

@@ -17,8 +17,10 @@ use crate::pg::process::watch::{Stop, has_passed};
 use crate::pg::runtime::error::{Error, info};
 use crate::pg::runtime::transaction::Transactions;
 use crate::pg::runtime::{inject, settings};
-use crate::pg::stats::progress::Progress;
+use crate::pg::sql::store;
+use crate::pg::stats::progress::{Backdrop, Phase, Progress};
 use crate::pg::storage::relation::Relation;
+use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 pub const TRANSACTIONS: Transactions = Transactions::Procedure;
@@ -32,8 +34,25 @@ pub struct Open<'a> {
     pub heap: &'a VacuumHeap,
 }
 
+/// What the caller asks for.
+pub struct Order {
+    pub(super) request: Request,
+    pub(super) reindex: bool,
+    pub(super) keep_order: bool,
+    pub(super) lock_timeout: Duration,
+    /// How long to queue next: for keeping the writers out, and everybody. All heaps learn together.
+    pub(super) waits: [Cell<Duration>; 2],
+}
+
+impl Order {
+    pub fn new(request: Request, reindex: bool, keep_order: bool, lock_timeout: Duration) -> Self {
+        Self { request, reindex, keep_order, lock_timeout, waits: Default::default() }
+    }
+}
+
 /// The work on one heap.
 pub struct Work<'a> {
+    pub order: &'a Order,
     pub request: &'a Request,
     pub account: &'a mut Account,
     /// The cost-based delay has been paid up to here.
@@ -41,8 +60,21 @@ pub struct Work<'a> {
 }
 
 impl<'a> Work<'a> {
-    pub fn new(request: &'a Request, account: &'a mut Account) -> Self {
-        Self { request, account, paid: Usage::now() }
+    /// Runs `body`, and books its time and its reads and writes to `account`.
+    pub fn on<R>(order: &Order, account: &mut Account, body: impl FnOnce(&mut Work) -> R) -> R {
+        let (started, usage) = (Instant::now(), Usage::now());
+        account.report.started_at.get_or_insert_with(store::clock);
+        let result = body(&mut Work { order, request: &order.request, account, paid: usage });
+        account.report.elapsed_ms += started.elapsed().as_millis() as u64;
+        account.report.usage = account.report.usage.plus(usage.elapsed());
+        result
+    }
+
+    /// What `progress` shows of it.
+    pub fn backdrop(&self, phase: Phase) -> Backdrop {
+        let (account, heap) = (&self.account, self.target().oid);
+        let started_at = account.report.started_at.unwrap_or_default();
+        Backdrop { heap, phase, started_at, permille: account.permille }
     }
 
     pub fn target(&self) -> Target {
@@ -79,18 +111,15 @@ impl<'a> Work<'a> {
         body: impl FnOnce(Open) -> R,
     ) -> Result<R, Halt> {
         let target = self.target();
+        self.backdrop(self.account.phase).show();
         // To be a deadlock's victim is then an outcome, and no error.
         let wait = match wait {
             Wait::Yes => Wait::AtMost(settings::lock_timeout().unwrap_or(Duration::MAX)),
             wait => wait,
         };
         // The locks come before the snapshot, for which a concurrent index build would wait.
-        let refused = [target.right_on, target.oid].into_iter().find(|&oid| {
-            !Lock::Vacuum.take(oid, Wait::No) && {
-                let _shown = Progress::start(target.oid);
-                !Lock::Vacuum.take(oid, wait)
-            }
-        });
+        let refused =
+            [target.right_on, target.oid].into_iter().find(|&oid| !Lock::Vacuum.take(oid, wait));
         if let Some(oid) = refused {
             let holder = lock_holder(oid, Purpose::Vacuum, TRANSACTIONS);
             return Err(Halt::Locked(holder.unwrap_or("another process holds its lock".into())));
@@ -128,8 +157,8 @@ impl<'a> Work<'a> {
         let owed_ms = options.rate(&Server::now()).ms_for(self.paid.elapsed().cost());
         self.forgive_cost();
         if owed_ms > 0.0 || options.wal_limits.are_on() {
-            let shown = Progress::start(self.target().oid);
             self.sleep(Duration::from_secs_f64(owed_ms / 1e3), Awaiting::Throttle)?;
+            let shown = Progress::over(self.backdrop(self.account.phase));
             options.wal_limits.pause(|hold| {
                 shown.hold(Some(hold));
                 self.check_time().is_ok()
@@ -140,6 +169,8 @@ impl<'a> Work<'a> {
     }
 
     pub fn sleep(&self, time: Duration, event: Awaiting) -> Result<(), Halt> {
+        let is_throttled = matches!(event, Awaiting::Throttle);
+        self.backdrop(if is_throttled { self.account.phase } else { Phase::Wait }).show();
         let until = Instant::now() + time.min(self.request.time_left().unwrap_or(time));
         while let Some(left) = until.checked_duration_since(Instant::now()) {
             nap(left.max(Duration::from_millis(1)), event);
@@ -147,7 +178,7 @@ impl<'a> Work<'a> {
         self.check_time()
     }
 
-    fn check_time(&self) -> Result<(), Halt> {
+    pub fn check_time(&self) -> Result<(), Halt> {
         let is_late = self.request.options.deadline.is_some_and(has_passed);
         if is_late { Err(Halt::Stopped(Stop::Deadline)) } else { Ok(()) }
     }

@@ -3,6 +3,9 @@
 use pgrx::pg_sys::{self, EState, HeapTuple, ResultRelInfo, TupleTableSlot};
 use std::ptr::null_mut;
 
+/// Whether a `NOT NULL` constraint can be `NOT VALID`.
+pub const NOT_NULL_CAN_BE_INVALID: bool = cfg!(feature = "pg18");
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Update {
     Done,

@@ -27,6 +27,14 @@ use std::time::Duration;
 
 pub struct Heap(Relation);
 
+/// A table's replica identity.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Identity {
+    Key,
+    WholeRow,
+    Nothing,
+}
+
 impl Deref for Heap {
     type Target = Relation;
 
@@ -102,6 +110,27 @@ impl Heap {
             data as u64 + TUPLE_HEADER_SIZE as u64
         });
         strategy::lp_dead_capacity(row_bytes as u32, self.fillfactor())
+    }
+
+    /// Whether its changes are logged for logical decoding.
+    pub fn can_be_decoded(&self) -> bool {
+        // SAFETY: reads a setting.
+        self.needs_wal() && unsafe { pg_sys::wal_level } >= pg_sys::WalLevel::WAL_LEVEL_LOGICAL as _
+    }
+
+    /// `None` unless a publication sends its updates. Otherwise, how it tells which row is meant.
+    pub fn published_identity(&self) -> Option<Identity> {
+        let mut publications = pg_sys::PublicationDesc::default();
+        // SAFETY: the relation is open, and the result is a local.
+        let index = unsafe {
+            pg_sys::RelationBuildPublicationDesc(self.raw(), &mut publications);
+            pg_sys::RelationGetReplicaIndex(self.raw())
+        };
+        publications.pubactions.pubupdate.then_some(match self.form().relreplident as u8 {
+            pg_sys::REPLICA_IDENTITY_FULL => Identity::WholeRow,
+            _ if index == pg_sys::InvalidOid => Identity::Nothing,
+            _ => Identity::Key,
+        })
     }
 
     /// Rows deleted since the statistics were reset.
@@ -218,6 +247,15 @@ impl VacuumHeap {
             pg_sys::LockRelation(self.raw(), EXCLUSIVE);
         }
         Exclusive(self)
+    }
+
+    /// Keeps writers out until the transaction ends. They queue behind us, so set a `lock_timeout`.
+    pub fn fence_writers(&self) {
+        // SAFETY: the relation is open.
+        unsafe {
+            assert!(pg_sys::LockTimeout > 0);
+            pg_sys::LockRelation(self.raw(), pg_sys::ShareLock as _);
+        }
     }
 }
 

@@ -48,6 +48,37 @@ pub fn count(heap: &Heap, blocks: Range<Block>) -> Counts {
     counts
 }
 
+/// Clears the bits of `blocks`, durably, so that the next vacuum reads those pages. They keep
+/// `PD_ALL_VISIBLE`, as pages may after a crash.
+pub fn forget(heap: &VacuumHeap, blocks: Range<Block>) {
+    let (mut map, mut start) = (MapPin::new(heap), blocks.start);
+    while start < blocks.end {
+        let end = (start - start % BLOCKS_PER_PAGE).saturating_add(BLOCKS_PER_PAGE).min(blocks.end);
+        if count(heap, start..end).visible > 0 {
+            map.pin(start);
+            // SAFETY: the map's page is pinned, and then locked. Each block has two bits after the
+            // header. A standby must lose them too, and before anybody can find ours clear: a row
+            // lock tells it to clear a bit only if it was set here.
+            let logged_to = unsafe {
+                pg_sys::LockBuffer(map.buffer, pg_sys::BUFFER_LOCK_EXCLUSIVE as i32);
+                let bytes = pg_sys::BufferGetPage(map.buffer).cast::<u8>().add(HEADER_SIZE);
+                let logged_to = critical(|| {
+                    for at in (start..end).map(|block| (block % BLOCKS_PER_PAGE) as usize) {
+                        *bytes.add(at / 4) &= !(0b11 << (at % 4 * 2));
+                    }
+                    pg_sys::MarkBufferDirty(map.buffer);
+                    heap.needs_wal().then(|| pg_sys::log_newpage_buffer(map.buffer, false))
+                });
+                pg_sys::LockBuffer(map.buffer, pg_sys::BUFFER_LOCK_UNLOCK as i32);
+                logged_to
+            };
+            // SAFETY: the end of a record.
+            logged_to.inspect(|&end| unsafe { pg_sys::XLogFlush(end) });
+        }
+        start = end;
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Bits {
     pub visible: bool,

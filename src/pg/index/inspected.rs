@@ -44,6 +44,15 @@ impl Inspected {
         self.has(|index| index.indisvalid)
     }
 
+    pub fn is_unique(&self) -> bool {
+        self.has(|index| index.indisunique)
+    }
+
+    /// Its constraint is `DEFERRABLE`.
+    pub fn is_deferrable(&self) -> bool {
+        !self.has(|index| index.indimmediate)
+    }
+
     /// The server cannot rebuild such an index concurrently.
     pub fn is_exclusion(&self) -> bool {
         self.has(|index| index.indisexclusion)

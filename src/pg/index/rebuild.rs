@@ -1,122 +1,177 @@
-//! `REINDEX CONCURRENTLY` from inside a procedure, and dropping what a stopped one leaves.
+//! The steps of a concurrent rebuild, and dropping what a stopped one leaves.
+//!
+//! `REINDEX CONCURRENTLY` calls the same routines of the server's. We differ in that at any moment
+//! exactly one of the two indexes is unique. `src/jobs/shrink/README.md` says why.
 
+use super::inspected::Inspected;
 use crate::pg::Oid;
 use crate::pg::catalog::Class;
-use crate::pg::heap::Exclusive;
-use crate::pg::runtime::error::{self, Error};
-use crate::pg::runtime::text;
-use pgrx::{PgList, PgXactCallbackEvent, pg_sys};
-use std::ptr::null_mut;
+use crate::pg::catalog::security::{self, SearchPath};
+use crate::pg::heap::{Exclusive, VacuumHeap};
+use crate::pg::process::lock::{Excluding, Lock};
+use crate::pg::process::lock_tag;
+use pgrx::pg_sys;
+use std::ffi::{CStr, c_char};
 
-/// Proof that the `CALL` is the client's own statement.
+const VACUUM: pg_sys::LOCKMODE = Lock::Vacuum as _;
+
+/// Each method needs a transaction of its own, and all but the waits a snapshot.
 ///
-/// `REINDEX CONCURRENTLY` commits by itself, which ends every connection to SPI. Ours can be closed
-/// for that time, but that of a `DO` block or a procedure around us cannot.
-#[derive(Clone, Copy)]
-pub struct TopLevel(());
+/// The vacuum's lock on the table and on both indexes lasts until `finish`, or until a rollback.
+pub struct Rebuild {
+    pub heap: Class,
+    old: Oid,
+    pub new: Oid,
+    pub method: Oid,
+    pub is_unique: bool,
+    /// It has no expression and no predicate, so its build reads no other table.
+    pub is_plain: bool,
+    locked: Vec<pg_sys::LockRelId>,
+}
 
-impl TopLevel {
-    /// Ask before `Transactions::enter`, in a call that may commit.
-    pub fn find() -> Option<Self> {
-        // SAFETY: reads this process's state.
-        (!unsafe { pg_sys::SPI_inside_nonatomic_context() }).then_some(Self(()))
+impl Rebuild {
+    /// Adds an empty twin of `index`, which nobody uses yet. `heap` is `table`, or its TOAST table.
+    pub fn begin(table: &VacuumHeap, heap: &VacuumHeap, index: &Inspected) -> Self {
+        let (old, form) = (index.oid(), index.form());
+        // SAFETY: both relations are open, under locks that keep their definitions as they are.
+        unsafe {
+            pg_sys::LockRelationOid(old, VACUUM);
+            let new = security::as_owner_of(&heap.class, SearchPath::AsInCore, || {
+                let name = name_beside(old, c"ccnew");
+                pg_sys::index_concurrently_create_copy(heap.raw(), old, form.reltablespace, name)
+            });
+            let database = heap.read(|entry| entry.rd_lockInfo.lockRelId.dbId);
+            let lock = |relation| {
+                let mut id = pg_sys::LockRelId { relId: relation, dbId: database };
+                pg_sys::LockRelationIdForSession(&mut id, VACUUM);
+                id
+            };
+            Self {
+                locked: [table.oid(), heap.oid(), old, new].map(lock).into(),
+                is_plain: pg_sys::RelationGetIndexExpressions(index.raw()).is_null()
+                    && pg_sys::RelationGetIndexPredicate(index.raw()).is_null(),
+                is_unique: index.is_unique(),
+                heap: heap.class.clone(),
+                method: form.relam,
+                old,
+                new,
+            }
+        }
     }
 
-    /// Rebuilds an index of `heap`, and goes on in a new transaction. Call it inside
-    /// `Transactions::Procedure.enter` and outside `each`. `around` runs it.
-    ///
-    /// For a TOAST table, check first that the caller may reindex its table.
-    pub fn reindex(
-        self,
-        (heap, index): (&Class, &Class),
-        around: impl FnOnce(&dyn Fn()),
-    ) -> Result<(), Error> {
-        let statement = text::to_server(&format!("REINDEX INDEX CONCURRENTLY {}", index.name));
-        // SAFETY: the stage is set as for a statement of the client's: no connection to SPI, one
-        // snapshot, and memory that outlasts commits. The portal survives an abort as it does
-        // `SPI_rollback`, and the abort releases the statement's session locks.
+    /// Waits for the transactions that may not have heard of the last step.
+    pub fn await_holders(&self, of: Excluding) {
+        // SAFETY: waits by value, with no snapshot that anybody could wait for in turn.
         unsafe {
-            pg_sys::SPI_finish();
-            let outer = pg_sys::CurrentMemoryContext;
-            let run = || {
-                pg_sys::CurrentMemoryContext = pg_sys::PortalContext;
-                let parsed =
-                    PgList::<pg_sys::RawStmt>::from_pg(pg_sys::pg_parse_query(statement.as_ptr()));
-                let mut plan = pg_sys::PlannedStmt {
-                    type_: pg_sys::NodeTag::T_PlannedStmt,
-                    commandType: pg_sys::CmdType::CMD_UTILITY,
-                    utilityStmt: (*parsed.head().expect("one statement")).stmt,
-                    ..Default::default()
-                };
-                let (text, context) =
-                    (statement.as_ptr(), pg_sys::ProcessUtilityContext::PROCESS_UTILITY_TOPLEVEL);
-                let nowhere = pg_sys::None_Receiver;
-                pg_sys::PushActiveSnapshot(pg_sys::GetTransactionSnapshot());
-                if heap.is_toast {
-                    reindex_toast(plan.utilityStmt.cast());
-                } else {
-                    pg_sys::ProcessUtility(
-                        &mut plan,
-                        text,
-                        false,
-                        context,
-                        null_mut(),
-                        null_mut(),
-                        nowhere,
-                        null_mut(),
-                    );
-                }
-                // It pops the snapshot itself, unless it finds nothing to do.
-                if pg_sys::ActiveSnapshotSet() {
-                    pg_sys::PopActiveSnapshot();
-                }
-                pg_sys::CommitTransactionCommand();
-            };
-            let result = error::catch(|| around(&run));
-            // Without a transaction this does nothing.
-            pg_sys::AbortCurrentTransaction();
-            pg_sys::StartTransactionCommand();
-            pg_sys::CurrentMemoryContext = outer;
-            pg_sys::SPI_connect_ext(pg_sys::SPI_OPT_NONATOMIC as i32);
-            result
+            pg_sys::InvalidateCatalogSnapshot();
+            pg_sys::WaitForLockers(lock_tag::relation(&self.heap), of as _, true);
+        }
+    }
+
+    /// Fills the new index, and has writers maintain it. Up to here it has been unique, so that
+    /// duplicates which the old one has let in are found.
+    pub fn build(&self) {
+        // SAFETY: we hold the locks, and every writer knows of the index.
+        unsafe {
+            pg_sys::index_concurrently_build(self.heap.oid, self.new);
+            pg_sys::CommandCounterIncrement();
+        }
+        self.set_unique(self.new, false);
+    }
+
+    /// Adds the rows that came during the build. Returns the snapshots' limit for `await_snapshots`.
+    pub fn complete(&self) -> u32 {
+        // SAFETY: we hold the locks, and every writer maintains the index.
+        unsafe {
+            let snapshot = pg_sys::RegisterSnapshot(pg_sys::GetActiveSnapshot());
+            pg_sys::validate_index(self.heap.oid, self.new, snapshot);
+            let oldest = (*snapshot).xmin.into();
+            pg_sys::UnregisterSnapshot(snapshot);
+            oldest
+        }
+    }
+
+    /// An older snapshot may see rows that the new index lacks.
+    pub fn await_snapshots(&self, oldest: u32) {
+        // SAFETY: as in `await_holders`.
+        unsafe {
+            pg_sys::InvalidateCatalogSnapshot();
+            pg_sys::WaitForOlderSnapshots(oldest.into(), true);
+        }
+    }
+
+    /// Gives the new index the old one's name and duties. For a unique one, fence the writers first.
+    pub fn swap(&self) {
+        // SAFETY: we hold the locks, and the new index is complete for every snapshot.
+        unsafe {
+            pg_sys::index_concurrently_swap(self.new, self.old, name_beside(self.old, c"ccold"));
+            pg_sys::CacheInvalidateRelcacheByRelid(self.heap.oid);
+            pg_sys::CommandCounterIncrement();
+        }
+        self.set_unique(self.new, true);
+        self.set_unique(self.old, false);
+    }
+
+    /// Stops writers from maintaining the old index, which no query reads any more.
+    pub fn retire_old(&self) {
+        // SAFETY: we hold the locks.
+        unsafe { pg_sys::index_concurrently_set_dead(self.heap.oid, self.old) }
+    }
+
+    /// Drops the old index, which nobody has open any more.
+    pub fn finish(&self) {
+        delete(self.old, pg_sys::PERFORM_DELETION_CONCURRENT_LOCK);
+        for mut id in self.locked.iter().copied() {
+            // SAFETY: taken by `begin`. The deletion holds the table until the commit.
+            unsafe { pg_sys::UnlockRelationIdForSession(&mut id, VACUUM) }
+        }
+    }
+
+    fn set_unique(&self, index: Oid, is_unique: bool) {
+        if !self.is_unique {
+            return;
+        }
+        let (cache, lock) = (pg_sys::SysCacheIdentifier::INDEXRELID, pg_sys::RowExclusiveLock);
+        // SAFETY: changes a fixed field in our own copy of the row, which our lock keeps there.
+        unsafe {
+            let catalog = pg_sys::table_open(pg_sys::IndexRelationId, lock as _);
+            let row =
+                pg_sys::SearchSysCacheCopy(cache as _, index.into(), 0.into(), 0.into(), 0.into());
+            assert!(!row.is_null(), "a locked index was dropped");
+            (*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_index>(row)).indisunique =
+                is_unique;
+            pg_sys::CatalogTupleUpdate(catalog, &raw mut (*row).t_self, row);
+            pg_sys::table_close(catalog, lock as _);
+            pg_sys::CacheInvalidateRelcacheByRelid(self.heap.oid);
+            pg_sys::CommandCounterIncrement();
         }
     }
 }
 
-/// Only a superuser may name a TOAST table's index. The table's owner may rebuild it too, but only
-/// together with all the table's indexes, which needs room for them all. So a superuser looks the
-/// name up. No user's code runs meanwhile: the index has none, and this fires no event trigger.
-///
-/// # Safety
-/// The transaction began under the caller's name, which its abort therefore restores.
-unsafe fn reindex_toast(statement: *mut pg_sys::ReindexStmt) {
-    /// `BOOTSTRAP_SUPERUSERID`.
-    const SUPERUSER: u32 = 10;
-    let (mut caller, mut context) = (pg_sys::InvalidOid, 0);
-    // SAFETY: the name is restored before the rebuild's first commit, so that each of its later
-    // transactions begins under the caller's too.
+/// The name that `REINDEX CONCURRENTLY` would choose, which DBAs and `leftovers.sql` know.
+fn name_beside(index: Oid, suffix: &CStr) -> *const c_char {
+    // SAFETY: catalog look-ups for an index that is locked.
     unsafe {
-        pg_sys::GetUserIdAndSecContext(&mut caller, &mut context);
-        let restore = move || pg_sys::SetUserIdAndSecContext(caller, context);
-        pgrx::register_xact_callback(PgXactCallbackEvent::PreCommit, restore);
-        let borrowed = context | pg_sys::SECURITY_LOCAL_USERID_CHANGE as i32;
-        pg_sys::SetUserIdAndSecContext(SUPERUSER.into(), borrowed);
-        pg_sys::ExecReindex(pg_sys::make_parsestate(null_mut()), statement, true);
+        let (name, schema) = (pg_sys::get_rel_name(index), pg_sys::get_rel_namespace(index));
+        pg_sys::ChooseRelationName(name, std::ptr::null(), suffix.as_ptr(), schema, false)
     }
 }
 
 /// Drops an index of the locked table. The lock then stays until the transaction ends.
 pub fn drop_index(_: &Exclusive, index: Oid) {
+    delete(index, 0);
+}
+
+fn delete(index: Oid, flags: u32) {
     let object = pg_sys::ObjectAddress {
         classId: pg_sys::RelationRelationId,
         objectId: index,
         objectSubId: 0,
     };
-    let (restrict, internal) =
-        (pg_sys::DropBehavior::DROP_RESTRICT, pg_sys::PERFORM_DELETION_INTERNAL);
+    let flags = flags | pg_sys::PERFORM_DELETION_INTERNAL;
     // SAFETY: drops by value. An index that is open or needed is an ERROR.
     unsafe {
-        pg_sys::performDeletion(&object, restrict, internal as i32);
+        pg_sys::performDeletion(&object, pg_sys::DropBehavior::DROP_RESTRICT, flags as i32);
         pg_sys::CommandCounterIncrement();
     }
 }

@@ -106,3 +106,46 @@ pub fn would_block_vacuum(class: &Class) -> bool {
     unsafe { pg_sys::GetLockConflicts(&lock_tag::relation(class), Lock::Vacuum as _, &mut count) };
     count > 0
 }
+
+/// Whom a lock that `shrink` queues for keeps out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+pub enum Excluding {
+    Writers = pg_sys::ShareLock,
+    Everybody = pg_sys::AccessExclusiveLock,
+}
+
+/// Some transactions that were open at one moment.
+#[derive(Default)]
+pub struct Holders(Vec<pg_sys::VirtualTransactionId>);
+
+impl Holders {
+    /// Those that hold a lock on the table which is in the way.
+    pub fn of(table: &Class, excluding: Excluding) -> Self {
+        let mut count = 0;
+        // SAFETY: looks a lock up by value, and returns `count` entries.
+        unsafe {
+            let found =
+                pg_sys::GetLockConflicts(&lock_tag::relation(table), excluding as _, &mut count);
+            Self(std::slice::from_raw_parts(found, count as usize).to_vec())
+        }
+    }
+
+    /// Adds those of this database whose snapshots an index build would wait for.
+    pub fn and_snapshots(mut self) -> Self {
+        let ignored = pg_sys::PROC_IS_AUTOVACUUM | pg_sys::PROC_IN_VACUUM | pg_sys::PROC_IN_SAFE_IC;
+        let (any, mut count) = (pg_sys::InvalidTransactionId, 0);
+        // SAFETY: reads the process array under its lock, and returns `count` entries.
+        unsafe {
+            let found = pg_sys::GetCurrentVirtualXIDs(any, true, false, ignored as i32, &mut count);
+            self.0.extend(std::slice::from_raw_parts(found, count as usize));
+        }
+        self
+    }
+
+    pub fn have_ended(&mut self) -> bool {
+        // SAFETY: asks by value, and does not wait.
+        self.0.retain(|&transaction| !unsafe { pg_sys::VirtualXactLock(transaction, false) });
+        self.0.is_empty()
+    }
+}

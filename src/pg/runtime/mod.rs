@@ -5,6 +5,7 @@ pub mod inject;
 pub mod memory;
 pub mod origin;
 pub mod settings;
+pub mod termination;
 pub mod text;
 pub mod transaction;
 

@@ -136,9 +136,8 @@ impl Transactions {
     /// must be inside `attempt`, or the server refuses the rollback.
     pub fn recover<R>(self, body: impl FnOnce() -> R) -> Result<R, Error> {
         assert_eq!(self, Self::Procedure);
-        // SAFETY: the portal's context outlasts the transactions, and also SPI's own, which a
-        // rebuild in `body` deletes. `enter` has committed, so every active snapshot is one that
-        // `each` has pushed.
+        // SAFETY: the portal's context outlasts the transactions. `enter` has committed, so every
+        // active snapshot is one that `each` has pushed.
         unsafe {
             error::catch(body).inspect_err(|_| {
                 pg_sys::CurrentMemoryContext = pg_sys::PortalContext;
@@ -153,6 +152,16 @@ impl Transactions {
     /// As `each`, but a transaction of our own holds back nobody's cleanup. In return its
     /// snapshot protects nothing, so `body` must not read or write rows.
     pub fn each_vacuum<R: Send>(self, body: impl FnOnce() -> R) -> R {
+        self.each_flagged(pg_sys::PROC_IN_VACUUM, body)
+    }
+
+    /// As `each`, but no concurrent index build waits for our snapshot. So `body` must read no table
+    /// but the one that we hold the vacuum's lock on.
+    pub fn each_index_build<R: Send>(self, body: impl FnOnce() -> R) -> R {
+        self.each_flagged(pg_sys::PROC_IN_SAFE_IC, body)
+    }
+
+    fn each_flagged<R: Send>(self, flag: u32, body: impl FnOnce() -> R) -> R {
         /// Its place among the server's named locks, the same in every supported version.
         const PROC_ARRAY_LOCK: usize = 4;
         if self != Self::Callers {
@@ -163,7 +172,7 @@ impl Transactions {
                 let lock = &raw mut (*pg_sys::MainLWLockArray.add(PROC_ARRAY_LOCK)).lock;
                 pg_sys::LWLockAcquire(lock, pg_sys::LWLockMode::LW_EXCLUSIVE);
                 let me = pg_sys::MyProc;
-                (*me).statusFlags |= pg_sys::PROC_IN_VACUUM as u8;
+                (*me).statusFlags |= flag as u8;
                 *(*pg_sys::ProcGlobal).statusFlags.add((*me).pgxactoff as usize) =
                     (*me).statusFlags;
                 pg_sys::LWLockRelease(lock);

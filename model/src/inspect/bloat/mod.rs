@@ -4,4 +4,5 @@ pub mod entries;
 pub mod heap;
 pub mod index;
 pub mod method;
+pub mod wal;
 pub mod waste;

@@ -1,6 +1,7 @@
 //! When a relation's excess size is worth the work of giving it back.
 
 use crate::Block;
+use serde::{Deserialize, Serialize};
 
 /// A relation is wasteful if it has this much more than it needs, by both measures.
 #[derive(Clone, Copy)]
@@ -20,5 +21,29 @@ impl Bar {
     pub fn is_passed(self, pages: Block, needed: Block) -> bool {
         let excess = pages.saturating_sub(needed);
         excess >= self.pages && u64::from(excess) * 100 > u64::from(needed) * self.percent
+    }
+}
+
+/// What a shrink has found that moving rows does not gain. It is stored by name.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stuck {
+    /// Something at the end of a heap of this size cannot be moved.
+    Immovable { pages: Block },
+    /// The application fills so many pages with dead rows between two vacuums. `at` is in
+    /// microseconds, by the server's clock.
+    Busy { churned_pages: Block, at: i64 },
+}
+
+impl Stuck {
+    /// Whether that is still news of such a heap. A busy table may fall quiet.
+    pub fn holds(self, pages: Block, packed: Block, now: i64) -> bool {
+        const DAY: i64 = 86_400_000_000;
+        match self {
+            Self::Immovable { pages: then } => pages.abs_diff(then) <= then / 4,
+            Self::Busy { churned_pages, at } => {
+                pages.saturating_sub(packed) / 2 <= churned_pages && now - at < DAY
+            }
+        }
     }
 }

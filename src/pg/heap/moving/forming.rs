@@ -2,6 +2,7 @@
 
 use crate::pg::heap::VacuumHeap;
 use crate::pg::heap::columns::Columns;
+use model::inspect::bloat::entries::Tid;
 use pgrx::pg_sys::{self, HeapTuple};
 
 /// `TOAST_TUPLE_THRESHOLD` and `MaxHeapTupleSize`.
@@ -15,11 +16,26 @@ pub enum Unmovable {
     PlainValue,
     /// Write out a default that takes no space so far, and that would need TOAST or not fit.
     WideDefault,
+    /// Send a subscriber the row at this place, which breaks a constraint.
+    Invalid(Tid),
+    /// Bring many TOASTed values into their rows, and so make the table larger.
+    ComesInline,
 }
 
 impl std::fmt::Display for Unmovable {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
         out.write_str(match self {
+            Self::Invalid((block, offset)) => {
+                return write!(
+                    out,
+                    "the row at ({block},{offset}) breaks a constraint, such as one that is NOT VALID, \
+                     so a subscriber would refuse its move: mend or delete that row"
+                );
+            }
+            Self::ComesInline => {
+                "its values come into their rows when they are stored anew, as under STORAGE MAIN, \
+                 which is left to VACUUM FULL"
+            }
             Self::PlainValue => {
                 "a value at its end cannot be stored anew while its column has STORAGE PLAIN"
             }
@@ -40,13 +56,12 @@ pub(super) unsafe fn next_version(
     columns: &mut Columns,
     old: HeapTuple,
 ) -> Result<HeapTuple, Unmovable> {
-    // SAFETY: the caller's promise, and reads a setting.
+    // SAFETY: the caller's promise.
     unsafe {
         let has_toasted = columns.take_apart(old).toasted().next().is_some();
         let new = put_together(columns);
         // An output plugin might take an absent column for NULL.
-        let is_decoded =
-            heap.needs_wal() && pg_sys::wal_level >= pg_sys::WalLevel::WAL_LEVEL_LOGICAL as i32;
+        let is_decoded = heap.can_be_decoded();
         // `heap_update` hands such a row to TOAST, which may fill in the defaults by it
         let is_toasted = has_toasted || (*old).t_len > TOAST_THRESHOLD;
         if (*new).t_len > (*old).t_len && !is_decoded && !is_toasted {

@@ -6,3 +6,4 @@ pub mod refusals;
 pub mod room;
 pub mod seal;
 pub mod transaction;
+mod validity;

@@ -3,6 +3,7 @@
 //! Stands in for `ExecSimpleRelationUpdate`.
 
 use super::forming::{TOAST_THRESHOLD, Unmovable, check_defaults, next_version, put_together};
+use super::validity::Validity;
 use super::{room, seal};
 use crate::pg::catalog::Class;
 use crate::pg::compat::{self, Update};
@@ -12,8 +13,9 @@ use crate::pg::process::lock::{Lock, Wait};
 use crate::pg::runtime::error::{Code, Error};
 use crate::pg::runtime::inject;
 use crate::pg::runtime::memory::{Arena, in_scratch_memory};
-use crate::pg::storage::buffer::{Locked, Pinned, ReadWrite, Shared};
+use crate::pg::storage::buffer::{Locked, Pinned, ReadWrite, Ring, Shared};
 use model::Block;
+use model::inspect::bloat::entries::Tid;
 use model::layout::offsets::Offset;
 use model::layout::page::ItemState;
 use pgrx::pg_sys::{self, HTSV_Result, HeapTuple, LockTupleMode};
@@ -34,13 +36,17 @@ pub struct Mover<'h> {
     heap: &'h VacuumHeap,
     columns: Columns<'h>,
     executor: (*mut pg_sys::ResultRelInfo, *mut pg_sys::EState, *mut pg_sys::TupleTableSlot),
+    /// `None` if nobody hears of the moves.
+    validity: Option<Validity>,
+    /// How much longer the rows have become whose values were stored anew.
+    pub bytes_brought_in: usize,
     _memory: Arena,
 }
 
 impl<'h> Mover<'h> {
     /// Call it as the table's owner, inside `without_waiting`. The heap's lock must be kept until
-    /// the transaction ends.
-    pub fn begin(heap: &'h VacuumHeap) -> Self {
+    /// the transaction ends. `is_sent` is whether a subscriber may get the moves.
+    pub fn begin(heap: &'h VacuumHeap, is_sent: bool) -> Self {
         let memory = Arena::new();
         Lock::Index.take(heap.oid(), Wait::Yes);
         // SAFETY: the relation is open and locked for writing. `drop` closes what is opened here.
@@ -60,7 +66,8 @@ impl<'h> Mover<'h> {
             let slot = pg_sys::MakeSingleTupleTableSlot(shape, &raw const pg_sys::TTSOpsHeapTuple);
             (target, pg_sys::CreateExecutorState(), slot)
         });
-        Self { heap, columns: Columns::of(heap), executor, _memory: memory }
+        let (columns, validity) = (Columns::of(heap), is_sent.then(|| Validity::of(heap)));
+        Self { heap, columns, executor, validity, bytes_brought_in: 0, _memory: memory }
     }
 
     /// The tuples on the page that are not dead for good, whether or not we can see them.
@@ -99,6 +106,8 @@ impl<'h> Mover<'h> {
                 (origin, is_free, (*tuple).t_len as usize)
             };
             let block = place(length).map_err(Stayed::Unplaced)?;
+            // SAFETY: as above.
+            unsafe { self.check(tuple, (pin.block(), offset)) }?;
             // Before the lock, so that the seal's page image is the only one.
             // The server may compress a long tuple until it fits.
             if room::on_page(pin) >= length || length > TOAST_THRESHOLD as usize {
@@ -136,7 +145,8 @@ impl<'h> Mover<'h> {
             // The server would reuse a pointer, but stores a fetched value again.
             unsafe {
                 check_defaults(old, put_together(&mut self.columns)).map_err(Stayed::Unmovable)?;
-                let origin = (*old).t_self;
+                self.check(old, (pin.block(), offset))?;
+                let (origin, length) = ((*old).t_self, (*put_together(&mut self.columns)).t_len);
                 // Before the values are read, or a row that is updated often would be gone.
                 self.lock(origin)?;
                 for value in found.iter().filter(|value| wanted.contains(value)) {
@@ -145,9 +155,24 @@ impl<'h> Mover<'h> {
                 }
                 let new = put_together(&mut self.columns);
                 room::aim_at(toast, block);
-                self.update(origin, new)
+                let landed = self.update(origin, new)?;
+                // The server has toasted a copy, so only the page knows how long the row is now.
+                let offset = pgrx::itemptr::item_pointer_get_offset_number(&(*new).t_self);
+                let mut pin = Pinned::read(self.heap, landed, &Ring::new(0));
+                let stored = pin.share().page().item(offset).map_or(0, |item| item.length());
+                self.bytes_brought_in += stored.saturating_sub(length as usize);
+                Ok(landed)
             }
         })
+    }
+
+    /// # Safety
+    /// `row` is a copy of the row at `place`.
+    unsafe fn check<Why>(&self, row: HeapTuple, place: Tid) -> Result<(), Stayed<Why>> {
+        // SAFETY: the caller's promise.
+        let holds = |validity: &Validity| unsafe { validity.holds_for(self.executor, row) };
+        let is_valid = self.validity.as_ref().is_none_or(holds);
+        is_valid.then_some(()).ok_or(Stayed::Unmovable(Unmovable::Invalid(place)))
     }
 
     /// The row on the page that has this TOASTed value. It was at `hint`, but an update changes a

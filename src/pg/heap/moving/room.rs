@@ -1,7 +1,7 @@
 //! Free space: keeping new rows out of the pages that are being emptied, and finding it elsewhere.
 
 use crate::pg::check_for_interrupts;
-use crate::pg::heap::{Heap, VacuumHeap};
+use crate::pg::heap::{Heap, VacuumHeap, visibility_map};
 use crate::pg::process::lock::Lock;
 use crate::pg::storage::buffer::{Pinned, Ring};
 use model::Block;
@@ -12,7 +12,7 @@ use pgrx::pg_sys;
 const UNIT: usize = PAGE_SIZE / 256;
 
 /// The end of a heap, whose free space is missing from the map until `reveal`.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Hidden {
     end: Block,
     /// What the map said, from the last block backwards.
@@ -31,6 +31,8 @@ impl Hidden {
 
     pub fn lower(&mut self, heap: &VacuumHeap, floor: Block) {
         let (blocks, pages) = (floor..self.floor(), heap.pages());
+        // Should the server go down, only a vacuum that reads these pages can find their space.
+        visibility_map::forget(heap, blocks.start..blocks.end.min(pages));
         for block in blocks.clone().rev() {
             check_for_interrupts();
             self.units.push((heap.recorded_free_space(block) / UNIT) as u8);

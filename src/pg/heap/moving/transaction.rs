@@ -26,8 +26,12 @@ pub fn make_serializable() {
 pub fn without_waiting<R>(body: impl FnOnce() -> R) -> Result<R, Error> {
     // SAFETY: reads a setting, which is positive.
     let deadlock_timeout = Duration::from_millis(unsafe { pg_sys::DeadlockTimeout } as u64);
-    let (time, body) =
-        (LONGEST_WAIT.min(deadlock_timeout / 4), || deadlock::as_victim(Pace::Brisk, body));
+    waiting_at_most(LONGEST_WAIT.min(deadlock_timeout / 4), body)
+}
+
+/// The same for a wait that may be longer. We are the victim of any deadlock.
+pub fn waiting_at_most<R>(time: Duration, body: impl FnOnce() -> R) -> Result<R, Error> {
+    let body = || deadlock::as_victim(Pace::Brisk, body);
     transaction::attempt(|| settings::with_lock_timeout(time, body))
 }
 

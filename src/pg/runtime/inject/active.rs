@@ -50,6 +50,7 @@ const NAMES: &[&str] = &[
     "shrink_rebuild",
     "shrink_row",
     "shrink_step",
+    "shrink_swap",
     "shrink_truncate",
     "tiny_dead_set",
     "truncate",

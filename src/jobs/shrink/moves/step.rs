@@ -1,8 +1,8 @@
 //! One step: the pages at a heap's end that are being emptied, and where their rows may go.
 
-use super::account::Halt;
 use super::batch::Batches;
-use super::work::{Work, patience};
+use crate::jobs::shrink::account::Halt;
+use crate::jobs::shrink::work::{Work, patience};
 use crate::pg::heap::VacuumHeap;
 use crate::pg::heap::moving::forming::Unmovable;
 use crate::pg::heap::moving::room::{self, Hidden};
@@ -28,6 +28,8 @@ pub enum Cut {
     Late,
     /// The table has grown by a batch, and needs a vacuum first.
     Grown,
+    /// No row was found for this TOASTed value, which is the last one.
+    Ownerless(u32),
 }
 
 /// Why a row has no place now.
@@ -43,6 +45,8 @@ pub enum Unplaced {
 pub struct Step<'a> {
     pub space: Space<'a>,
     pub batches: Batches,
+    /// What TOASTed values have added to their rows, in all of the call's steps.
+    pub bytes_brought_in: &'a mut usize,
     pub ends_at: Option<Instant>,
     /// Every page from this one on has been tried.
     pub reached: Block,

@@ -1,17 +1,13 @@
 //! Empties the end of a table, from its last page backwards.
 
-use super::account::Halt;
 use super::batch::Batch;
 use super::step::{Cut, PASSES, Space, Step, Unplaced};
-use super::work::Work;
+use crate::jobs::shrink::account::Halt;
+use crate::jobs::shrink::work::Work;
 use crate::pg::check_for_interrupts;
 use crate::pg::heap::VacuumHeap;
 use crate::pg::heap::moving::mover::{Mover, Stayed};
 use crate::pg::heap::moving::seal;
-use crate::pg::index::Index;
-use crate::pg::index::inspected::Inspected;
-use crate::pg::process::lock::Wait;
-use crate::pg::runtime::error::{Code, Error};
 use crate::pg::storage::buffer::{Pinned, Ring};
 use model::Block;
 use model::holes::space_wanted;
@@ -27,21 +23,6 @@ struct Done {
     /// A row of each page that still has some.
     left: Vec<Tid>,
     cut: Option<Cut>,
-}
-
-/// Before the first move, so that the user can still cancel.
-pub fn warn_of_order(heap: &VacuumHeap) {
-    let open = |oid| Inspected::open(oid, Wait::No).ok();
-    let mut indexes = Index::oids(heap).into_iter().filter_map(open);
-    if let Some(index) = indexes.find(|index| index.is_brin() || index.is_clustered()) {
-        let (table, index) = (heap.name(), index.name());
-        Error::new(
-            Code::ERRCODE_WARNING,
-            format!("vacuum_ext.shrink changes the order of the rows in {table}, which index {index} relies on"),
-            "Scans through it may read more pages afterwards. CLUSTER restores the order.",
-        )
-        .warn();
-    }
 }
 
 pub fn empty(work: &mut Work, step: &mut Step) -> Result<(), Halt> {

@@ -1,13 +1,14 @@
 //! Empties the end of a TOAST table, by storing the values there anew through their rows.
 
-use super::account::Halt;
 use super::batch::Batch;
 use super::step::{Cut, PASSES, Space, Step, Unplaced};
-use super::work::{Open, Work};
 use crate::inspect::bloat::heap::survey_pages;
+use crate::jobs::shrink::account::Halt;
+use crate::jobs::shrink::work::{Open, Work};
 use crate::pg::check_for_interrupts;
 use crate::pg::heap::VacuumHeap;
 use crate::pg::heap::columns::{Columns, Row, Toasted};
+use crate::pg::heap::moving::forming::Unmovable;
 use crate::pg::heap::moving::mover::{Mover, Stayed};
 use crate::pg::heap::moving::room;
 use crate::pg::process::server::Server;
@@ -16,6 +17,7 @@ use crate::pg::storage::buffer::{Pinned, Ring};
 use model::Block;
 use model::inspect::bloat::entries::Tid;
 use model::inspect::bloat::heap::live_rows;
+use model::layout::page::PAGE_SIZE;
 use std::collections::HashMap;
 use std::ops::Range;
 
@@ -32,6 +34,8 @@ const PAGES_PER_TURN: Block = 512;
 /// The new versions of the rows may add this much to the table before it is vacuumed.
 const MOST_GROWTH: Block = 64;
 const GROWTH_PER_BATCH: Block = 8;
+/// No vacuum takes back what values add to their rows, so the whole call may add only this much.
+const MOST_BROUGHT_IN: usize = 32 * PAGE_SIZE;
 /// A row that was updated since a batch began gets this many new batches, each with it first.
 const FRESH_TRIES: u32 = 8;
 /// A search of more pages than this waits for a batch that has locked no row yet.
@@ -59,6 +63,7 @@ struct Done {
     /// Pages of the table with versions that are dead once this batch has committed.
     left_behind: Vec<Block>,
     growth: Block,
+    bytes_brought_in: usize,
     cut: Option<Cut>,
 }
 
@@ -78,8 +83,16 @@ pub fn empty(work: &mut Work, step: &mut Step) -> Result<(), Halt> {
         (values, floor) = values_in(work, floor.max(step.space.hidden.floor())..end)?;
         // A chunk does not say whose it is, so this reads the whole table.
         let (mut owners, mut next) = (Vec::new(), (!values.is_empty()).then_some(0));
+        let mut unclaimed = values.iter().map(|(&value, &block)| (block, value)).max();
         while let Some(start) = next {
+            let known = owners.len();
             next = find_owners(work, &values, start, &mut owners)?;
+            let found = &owners[known..];
+            unclaimed.take_if(|last| found.iter().any(|owner| (owner.last, owner.value) == *last));
+            if let Some((_, value)) = unclaimed.filter(|_| next.is_none()) {
+                step.cut = Some(Cut::Ownerless(value));
+                return Ok(());
+            }
             // The first pass goes from the end, so that a stop leaves something to truncate. The
             // others are for rows that are in use, and take each before it can leave its page.
             if next.is_none() || (pass > 0 && !owners.is_empty()) {
@@ -116,7 +129,8 @@ fn move_all(
             blocks
                 .filter(|&&block| block < pages)
                 .for_each(|&block| room::recycle(open.table, block));
-            move_owners(open, (rest, values), (batch, mover), space)
+            let done = move_owners(open, (rest, values), (batch, &mut *mover), space);
+            Done { bytes_brought_in: mover.bytes_brought_in, ..done }
         })?;
         let mut done = done.unwrap_or_default();
         tries = if done.rows > 0 { 0 } else { tries + u32::from(done.is_stale) };
@@ -127,7 +141,10 @@ fn move_all(
         wake.behind = [std::mem::take(&mut wake.behind[1]), done.left_behind];
         step.taken = step.taken.or(done.taken);
         let has_grown = wake.growth + GROWTH_PER_BATCH > MOST_GROWTH;
-        step.cut = done.cut.or(has_grown.then_some(Cut::Grown));
+        *step.bytes_brought_in += done.bytes_brought_in;
+        let comes_inline = *step.bytes_brought_in >= MOST_BROUGHT_IN;
+        step.cut = (done.cut.or(comes_inline.then_some(Cut::Unmovable(Unmovable::ComesInline))))
+            .or(has_grown.then_some(Cut::Grown));
         if step.is_cut() {
             break;
         }
@@ -192,7 +209,8 @@ fn move_owners(
     }
     for &Owner { last, value, row: (block, mut offset) } in owners {
         check_for_interrupts();
-        if batch.is_over() || done.growth >= GROWTH_PER_BATCH {
+        let growth = done.growth.max((mover.bytes_brought_in / PAGE_SIZE) as Block);
+        if batch.is_over() || growth >= GROWTH_PER_BATCH {
             break;
         }
         let (mut is_whole, may_search_long) = (true, !batch.has_moved());

@@ -1,0 +1,196 @@
+//! `shrink` on either side of logical replication.
+
+use super::{DIGEST, LARGE_VALUES, SHRINK, SPARSE, beside, remedy, start, unfinished, warnings};
+use crate::support::{Cluster, MAJOR, Session};
+
+const LOGICAL: &[&str] = &["wal_level = logical"];
+
+fn subscribe(copy: &Session, publisher: &Cluster, options: &str) {
+    let host = publisher.data().with_file_name("");
+    copy.run(&format!(
+        "CREATE SUBSCRIPTION s CONNECTION 'host={} user=postgres' PUBLICATION p WITH ({options})",
+        host.display()
+    ));
+}
+
+fn assert_arrives(db: &Session, copy: &Session) {
+    let end = db.text("SELECT pg_current_wal_lsn()");
+    db.wait_until(&format!("SELECT replay_lsn >= '{end}' FROM pg_stat_replication"));
+    assert_eq!(copy.text(DIGEST), db.text(DIGEST), "the subscriber has other rows");
+}
+
+#[test]
+fn a_subscriber_keeps_the_same_rows() {
+    let (publisher, db) = start(LOGICAL, &[SPARSE, LARGE_VALUES]);
+    db.run("ALTER TABLE t ADD added int DEFAULT 7; CREATE PUBLICATION p FOR TABLE t");
+    let (_subscriber, copy) =
+        start(&[], &["CREATE TABLE t (id int PRIMARY KEY, n int, pad text, added int)"]);
+    subscribe(&copy, &publisher, "copy_data");
+    copy.wait_until("SELECT srsubstate = 'r' FROM pg_subscription_rel");
+    db.run(&format!("{SHRINK}; INSERT INTO t VALUES (0)"));
+    assert!(db.pages("t") < 70);
+    assert_arrives(&db, &copy);
+
+    // Such an update would stop the subscriber for good.
+    db.run("DELETE FROM t WHERE id < 5000; ALTER TABLE t REPLICA IDENTITY NOTHING");
+    assert!(db.refuses(SHRINK, "55000").hint.contains("REPLICA IDENTITY"));
+    db.run(&format!("ALTER TABLE t REPLICA IDENTITY FULL; {SHRINK}; INSERT INTO t VALUES (1)"));
+    assert_arrives(&db, &copy);
+}
+
+/// The apply worker reads the whole table for each change, from its first page.
+#[test]
+fn a_subscriber_without_an_index_loses_no_change_to_a_move() {
+    let fill = "INSERT INTO t SELECT i, 0, rpad('', 164) FROM generate_series(1, 24000) i;
+                DELETE FROM t WHERE id % 4 <> 0";
+    let plain = "CREATE TABLE t (id int, n int, pad text)";
+    let partitioned = "CREATE TABLE t (id int, n int, pad text) PARTITION BY RANGE (id);
+                       CREATE TABLE part PARTITION OF t DEFAULT";
+    for (table, heap, is_enabled) in
+        [(plain, "t", true), (partitioned, "part", true), (plain, "t", false)]
+    {
+        let (publisher, db) = start(LOGICAL, &[plain, fill]);
+        db.run("CREATE INDEX ON t (id); ALTER TABLE t REPLICA IDENTITY FULL; CREATE PUBLICATION p FOR TABLE t");
+        let (_subscriber, copy) = start(&[], &[table, fill]);
+        subscribe(&copy, &publisher, &format!("copy_data = false, enabled = {is_enabled}"));
+        let (pause, other) = (copy.pause_at("shrink_step"), copy.another());
+        let run = copy.spawn(&format!(
+            "CALL vacuum_ext.shrink('{heap}', cost_delay_ms => 1, cost_limit => 100)"
+        ));
+        pause.reached();
+        other.run("ALTER SUBSCRIPTION s ENABLE");
+        db.wait_until("SELECT state = 'streaming' FROM pg_stat_replication");
+        // Always the rows that are next to move.
+        let write = |db: &Session| {
+            let ids = other.text(
+                "SELECT array_agg(id) FROM (SELECT id FROM t ORDER BY ctid DESC LIMIT 4 OFFSET 20) last",
+            );
+            let end = db.text(&format!(
+                "UPDATE t SET n = n + 1 WHERE id = ANY ('{ids}') RETURNING pg_current_wal_insert_lsn()"
+            ));
+            db.wait_until(&format!("SELECT sent_lsn >= '{end}' FROM pg_stat_replication"));
+        };
+        beside(&db, &[&write], || {
+            pause.release();
+            run.rows();
+        });
+        assert_arrives(&db, &copy);
+        assert!(copy.pages(heap) < 200, "{:#?}", warnings(&copy));
+    }
+}
+
+#[test]
+fn no_row_moves_while_any_tool_may_be_applying_a_change() {
+    let (_cluster, db) = start(&[], &[SPARSE, "SELECT pg_replication_origin_create('pgl_node')"]);
+    let (worker, pause) = (db.another(), db.pause_at("shrink_step"));
+    let places = "SELECT sum(hashtext((ctid, id)::text)) FROM t";
+    let run = db.spawn(SHRINK);
+    pause.reached();
+    let before = worker.text(&format!("BEGIN; LOCK t IN ROW EXCLUSIVE MODE; {places}"));
+    pause.release();
+    db.another().wait_until(&format!(
+        "SELECT wait_event IN ('relation', 'Extension') FROM pg_stat_activity WHERE pid = {}",
+        db.pid
+    ));
+    assert_eq!(worker.text(places), before, "rows have moved under the worker");
+    worker.run("COMMIT");
+    run.rows();
+    assert!(warnings(&db).is_empty() && db.pages("t") < 70);
+}
+
+/// From 16 on, an apply worker that hears of the swap halfway through a change does not find its row.
+#[test]
+fn a_subscriber_loses_no_change_to_a_rebuild() {
+    let table = "CREATE TABLE t (id int PRIMARY KEY, n int, pad text);
+                 INSERT INTO t SELECT i, 0 FROM generate_series(1, 6000) i";
+    let (publisher, db) = start(LOGICAL, &[table, "CREATE PUBLICATION p FOR TABLE t"]);
+    let (_subscriber, copy) = start(&[], &[table, "ALTER TABLE t SET (fillfactor = 10)"]);
+    subscribe(&copy, &publisher, "copy_data = false");
+    // A later update of the row would hide the loss of an earlier one.
+    db.run("CREATE SEQUENCE next");
+    let write = |db: &Session| {
+        let first = db.int("SELECT nextval('next')") * 10;
+        db.run(&format!("UPDATE t SET n = 1 WHERE id BETWEEN {first} AND {first} + 9"));
+    };
+    beside(&db, &[&write], || {
+        for _ in 0..12 {
+            copy.run("ALTER INDEX t_pkey SET (fillfactor = 10); REINDEX INDEX t_pkey");
+            copy.run("ALTER INDEX t_pkey RESET (fillfactor)");
+            let (file, statement) = (copy.file("t_pkey"), remedy(&copy, "t_pkey"));
+            assert!(!statement.starts_with("REINDEX INDEX CONCURRENTLY"), "{statement}");
+            copy.rows(&statement);
+            assert_ne!(copy.file("t_pkey"), file);
+        }
+    });
+    assert_arrives(&db, &copy);
+}
+
+#[test]
+fn a_table_that_is_replicated_both_ways_is_refused() {
+    let (peer, _db) = start(LOGICAL, &[SPARSE, "CREATE PUBLICATION p FOR TABLE t"]);
+    let (_cluster, db) = start(LOGICAL, &[SPARSE, "CREATE PUBLICATION back FOR TABLE t"]);
+    let origin = if MAJOR >= 16 { "origin = none" } else { "enabled" };
+    subscribe(&db, &peer, &format!("copy_data = false, {origin}"));
+    let untouched = db.fingerprint("t");
+    assert!(db.refuses(SHRINK, "55000").message.contains("both to and from"));
+    assert_eq!(db.fingerprint("t"), untouched);
+    assert!(remedy(&db, "t").starts_with("VACUUM FULL"));
+    db.run(&format!("DROP PUBLICATION back; {SHRINK}"));
+    assert!(db.pages("t") < 70);
+}
+
+#[test]
+fn another_tool_that_could_take_a_move_for_the_newer_change_is_refused() {
+    let origin = "SELECT pg_replication_origin_create('pgl_node')";
+    let (_cluster, db) = start(&["track_commit_timestamp = on"], &[SPARSE, origin]);
+    assert!(db.refuses(SHRINK, "55000").message.contains("commit time"));
+    let slot = "SELECT pg_create_logical_replication_slot('out', 'test_decoding')";
+    let (_cluster, db) = start(LOGICAL, &[SPARSE, origin, slot]);
+    assert!(db.refuses(SHRINK, "55000").message.contains("both to and from"));
+}
+
+#[test]
+fn no_move_is_sent_that_a_subscriber_would_refuse() {
+    let table = "CREATE DOMAIN amount AS int; CREATE TABLE t (id int PRIMARY KEY, n amount, pad text, list amount[])";
+    let fill = "INSERT INTO t SELECT i, 0, rpad('', 164), '{0}' FROM generate_series(1, 9600) i;
+                UPDATE t SET n = CASE id WHEN 8000 THEN -1 END, list = '{-2}' WHERE id IN (8000, 8004);
+                DELETE FROM t WHERE id % 4 <> 0";
+    let mut rules = vec![
+        "ALTER TABLE t ADD CHECK (n >= 0) NOT VALID",
+        "ALTER DOMAIN amount ADD CHECK (VALUE <> -1) NOT VALID",
+        "ALTER DOMAIN amount ADD CHECK (VALUE <> -2) NOT VALID",
+    ];
+    rules.extend((MAJOR >= 18).then_some("ALTER TABLE t ADD NOT NULL n NOT VALID"));
+    for rule in rules {
+        let (publisher, db) =
+            start(LOGICAL, &[table, fill, rule, "CREATE PUBLICATION p FOR TABLE t"]);
+        let (_subscriber, copy) = start(&[], &[table, fill, rule]);
+        subscribe(&copy, &publisher, "copy_data = false, disable_on_error");
+        db.run(&format!("{SHRINK}; INSERT INTO t VALUES (0, 0)"));
+        copy.wait_until(
+            "SELECT NOT subenabled OR EXISTS (SELECT FROM t WHERE id = 0) FROM pg_subscription",
+        );
+        assert!(
+            copy.is("SELECT subenabled FROM pg_subscription"),
+            "replication has stopped: {rule}"
+        );
+        assert!(unfinished(&db).contains("breaks a constraint"), "{rule}");
+        assert_arrives(&db, &copy);
+        // Where nobody hears of a move, no check runs.
+        copy.run(SHRINK);
+        assert!(copy.pages("t") < 80);
+        db.run(&format!("DELETE FROM t WHERE id IN (8000, 8004); {SHRINK}"));
+        assert!(db.pages("t") < 80);
+        assert_arrives(&db, &copy);
+    }
+}
+
+#[test]
+fn a_published_table_that_a_subscriber_must_read_for_each_move_is_refused() {
+    let (_cluster, db) = start(LOGICAL, &[&SPARSE.replace(" PRIMARY KEY", "")]);
+    db.run("ALTER TABLE t REPLICA IDENTITY FULL; CREATE PUBLICATION p FOR ALL TABLES");
+    assert!(db.refuses(SHRINK, "55000").message.contains("REPLICA IDENTITY FULL and has no key"));
+    assert!(remedy(&db, "t").starts_with("VACUUM FULL"));
+    db.run(&format!("ALTER PUBLICATION p SET (publish = 'insert'); {SHRINK}"));
+    assert!(db.pages("t") < 70);
+}

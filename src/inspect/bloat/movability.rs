@@ -1,0 +1,102 @@
+//! Whether a table's rows may be moved, given its order and its part in logical replication.
+
+use crate::pg::catalog::replication::{Incoming, tracks_commit_times};
+use crate::pg::heap::{Heap, Identity};
+use crate::pg::index::Index;
+use crate::pg::index::inspected::Inspected;
+use crate::pg::process::lock::Wait;
+use crate::pg::runtime::error::{Code, Error};
+use crate::pg::sql::views;
+use serde::de::IgnoredAny;
+
+/// Tools such as pglogical and Debezium choose their tables without a publication.
+const OTHER_DECODERS: &str = "SELECT FROM pg_replication_slots
+    WHERE database = current_database() AND plugin <> 'pgoutput'";
+
+pub enum Obstacle {
+    /// Each has the index that relies on the order.
+    Clustered(String),
+    Brin(String),
+    TwoWays,
+    LastWriterWins,
+    NoKey,
+    NoIdentity,
+}
+
+pub struct Movability {
+    pub obstacle: Option<Obstacle>,
+    /// Somebody may get each move as an update.
+    pub is_sent: bool,
+}
+
+impl Movability {
+    pub fn of(table: &Heap, incoming: Incoming, keep_order: bool) -> Self {
+        let published = table.published_identity();
+        let is_decoded =
+            table.can_be_decoded() && !views::select::<IgnoredAny>(OTHER_DECODERS, &()).is_empty();
+        let is_sent = published.is_some() || is_decoded;
+        let indexes = || {
+            let open = |oid| Inspected::open(oid, Wait::No).ok().filter(Inspected::is_valid);
+            Index::oids(table).into_iter().filter_map(open)
+        };
+        let name = |is_it: fn(&Inspected) -> bool| indexes().find(is_it).map(|i| i.name().into());
+        let has_key = || indexes().any(|index| index.is_unique() && !index.is_partial());
+        let obstacle = match published {
+            Some(_) if incoming.is_subscribed => Some(Obstacle::TwoWays),
+            _ if incoming.has_other_origin && is_sent => Some(Obstacle::TwoWays),
+            _ if incoming.has_other_origin && tracks_commit_times() => {
+                Some(Obstacle::LastWriterWins)
+            }
+            Some(Identity::WholeRow) if !has_key() => Some(Obstacle::NoKey),
+            Some(Identity::Nothing) => Some(Obstacle::NoIdentity),
+            _ if keep_order => (name(Inspected::is_clustered).map(Obstacle::Clustered))
+                .or_else(|| name(Inspected::is_brin).map(Obstacle::Brin)),
+            _ => None,
+        };
+        Self { obstacle, is_sent }
+    }
+}
+
+impl Obstacle {
+    /// A clause that follows the table's name, and names nothing else.
+    pub fn cause(&self) -> &'static str {
+        match self {
+            Self::Clustered(_) => "is clustered, and moving rows would undo their order",
+            Self::Brin(_) => {
+                "has a BRIN index, and moving rows would undo the order that it relies on"
+            }
+            Self::TwoWays => {
+                "may be replicated both to and from this node, where a move could overwrite \
+                 another node's change"
+            }
+            Self::LastWriterWins => {
+                "may get changes from a replication origin that goes by commit time, for which a \
+                 move could beat another node's change"
+            }
+            Self::NoKey => {
+                "is published with REPLICA IDENTITY FULL and has no key, so a subscriber would \
+                 read all of it for each move"
+            }
+            Self::NoIdentity => "publishes updates and has no replica identity",
+        }
+    }
+
+    pub fn refusal(&self, table: &str) -> Error {
+        let hint = match self {
+            Self::Clustered(index) | Self::Brin(index) => format!(
+                "Rewrite it as vacuum_ext.bloat advises, or pass keep_order => false if queries \
+                 through {index} may read more pages."
+            ),
+            Self::TwoWays | Self::LastWriterWins => {
+                "Use VACUUM FULL or pg_repack, which change no row for replication.".into()
+            }
+            Self::NoKey | Self::NoIdentity => {
+                "Give it a primary key as its REPLICA IDENTITY, on the subscribers too, or use \
+                 VACUUM FULL."
+                    .into()
+            }
+        };
+        let message = format!("cannot shrink {table}, which {}", self.cause());
+        Error::new(Code::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, message, hint)
+    }
+}
