@@ -168,3 +168,51 @@ fn progress_shows_every_part_of_a_shrink() {
     run.rows();
     assert_eq!(watcher.int("SELECT count(*) FROM vacuum_ext.progress"), 0);
 }
+
+#[test]
+fn neither_a_slow_index_nor_an_idle_reader_starves_the_other_partitions() {
+    let slow = "CREATE FUNCTION slow(int) RETURNS int IMMUTABLE LANGUAGE plpgsql AS $$
+                    BEGIN PERFORM pg_sleep(coalesce(current_setting('test.nap', true), '0')::float); RETURN $1; END $$;
+                VACUUM FULL t1; VACUUM FULL t4; CREATE INDEX one ON t1 (slow(id)) WITH (fillfactor = 10);
+                CREATE INDEX four ON t4 (slow(id)) WITH (fillfactor = 10);
+                ALTER INDEX one RESET (fillfactor); ALTER INDEX four RESET (fillfactor); SET test.nap = 0.1";
+    for (script, reads) in [(slow, "SELECT"), ("SELECT", "SELECT count(*) FROM t1")] {
+        let (_cluster, db) = start(&[], &[&partitions(4, 2000), script]);
+        let reader = db.another();
+        reader.run(&format!("BEGIN; {reads}"));
+        (0..2).for_each(|_| db.run("CALL vacuum_ext.shrink('t', time_budget => '3s')"));
+        assert!(db.pages("t2") < 16 && db.pages("t3") < 16, "{:#?}", warnings(&db));
+    }
+}
+
+#[test]
+fn writers_that_drop_temporary_tables_neither_wait_nor_stop_a_rebuild() {
+    let (_cluster, db) = start(&[], &[SPARSE]);
+    let (other, pause) = (db.another(), db.pause_at("shrink_batch"));
+    let write = |db: &Session| {
+        db.rows(
+            "BEGIN; UPDATE t SET n = n + 1 WHERE id = 4; CREATE TEMP TABLE x () ON COMMIT DROP;
+             SELECT pg_sleep(0.02); COMMIT",
+        );
+    };
+    let run = db.spawn(SHRINK);
+    pause.reached();
+    other.run("SET lock_timeout = '5s'; CREATE TEMP TABLE y (); DROP TABLE y");
+    beside(&other, &[&write, &write, &write], || {
+        pause.release();
+        run.rows();
+    });
+    assert!(warnings(&db).is_empty() && db.pages("t_pkey") < 12);
+}
+
+#[test]
+fn a_termination_is_recorded_for_each_partition_that_is_halfway() {
+    let (_cluster, db) = start(&[], &[&partitions(3, 2000)]);
+    let watcher = db.another();
+    db.inject("shrink_truncate=exit");
+    db.error(SHRINK);
+    watcher.wait_until(
+        "SELECT array_agg(relation ORDER BY relation) = '{public.t1, public.t2, public.t3}'
+         FROM vacuum_ext.history WHERE outcome = 'failed' AND relation ~ '^public'",
+    );
+}

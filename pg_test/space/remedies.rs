@@ -136,3 +136,26 @@ fn the_wal_of_a_remedy_is_foreseen_and_a_far_cheaper_rewrite_is_advised() {
         assert!(written < foreseen * 2 && foreseen < written * 2, "{written} bytes for {row:?}");
     }
 }
+
+#[test]
+fn values_of_a_column_that_has_become_plain_get_remedies_that_work_in_turn() {
+    let (_cluster, db) = start(
+        &[],
+        &["CREATE TABLE t (id int, \"Body\" text);
+           INSERT INTO t SELECT i, noise(i, 600) FROM generate_series(1, 200) i;
+           DELETE FROM t WHERE id % 4 <> 0; ALTER TABLE t ALTER \"Body\" SET STORAGE plain"],
+    );
+    let toast = || db.class("t", "reltoastrelid::regclass");
+    let before = db.pages(&toast());
+    (0..3).for_each(|_| _ = db.rows(&remedy(&db, &toast())));
+    assert!(db.pages(&toast()) * 3 < before);
+}
+
+#[test]
+fn a_key_that_upserts_use_is_not_left_to_reindex_concurrently() {
+    let (_cluster, db) = start(&[], &[SPARSE, "CALL vacuum_ext.shrink('t', reindex => false)"]);
+    assert!(remedy(&db, "t_pkey").starts_with("REINDEX INDEX CONCURRENTLY"));
+    db.run("INSERT INTO t SELECT generate_series(4, 800, 4) ON CONFLICT DO NOTHING");
+    db.flush_statistics();
+    assert!(paste(&db, "t_pkey").contains("shrink"));
+}

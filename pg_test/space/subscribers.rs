@@ -190,7 +190,38 @@ fn a_published_table_that_a_subscriber_must_read_for_each_move_is_refused() {
     let (_cluster, db) = start(LOGICAL, &[&SPARSE.replace(" PRIMARY KEY", "")]);
     db.run("ALTER TABLE t REPLICA IDENTITY FULL; CREATE PUBLICATION p FOR ALL TABLES");
     assert!(db.refuses(SHRINK, "55000").message.contains("REPLICA IDENTITY FULL and has no key"));
+    db.run("CREATE UNIQUE INDEX ON t ((id + 1))");
+    db.refuses(SHRINK, "55000");
     assert!(remedy(&db, "t").starts_with("VACUUM FULL"));
     db.run(&format!("ALTER PUBLICATION p SET (publish = 'insert'); {SHRINK}"));
     assert!(db.pages("t") < 70);
+}
+
+#[test]
+fn a_batch_is_undone_if_its_table_is_subscribed_to_meanwhile() {
+    let (_cluster, db) = start(&[], &[SPARSE]);
+    db.inject("shrink_row=hold(1)");
+    let (worker, places) = (db.another(), "SELECT sum(hashtext((ctid, id)::text)) FROM t");
+    worker.run("SELECT pg_advisory_lock(1)");
+    let run = db.spawn(SHRINK);
+    worker.wait_until_blocked(&db);
+    worker.run(
+        "SELECT pg_replication_origin_create('pgl_node'); BEGIN; LOCK t IN ROW EXCLUSIVE MODE",
+    );
+    let before = worker.text(places);
+    worker.run("SELECT pg_advisory_unlock(1)");
+    db.another()
+        .wait_until("SELECT mode = 'ShareLock' FROM pg_locks WHERE NOT granted AND relation > 0");
+    assert_eq!(worker.text(places), before, "rows have moved under the worker");
+    worker.run("COMMIT");
+    run.rows();
+}
+
+#[test]
+fn a_publication_that_forbids_updates_is_refused_and_gets_another_remedy() {
+    let (_cluster, db) =
+        start(LOGICAL, &[SPARSE, "CREATE PUBLICATION p FOR TABLE t WHERE (n = 0)"]);
+    db.refuses(SHRINK, "42P10");
+    db.rows(&remedy(&db, "t"));
+    assert_eq!(db.pages("t"), 60);
 }

@@ -21,6 +21,7 @@ pub enum Obstacle {
     LastWriterWins,
     NoKey,
     NoIdentity,
+    UnfitIdentity,
 }
 
 pub struct Movability {
@@ -40,7 +41,7 @@ impl Movability {
             Index::oids(table).into_iter().filter_map(open)
         };
         let name = |is_it: fn(&Inspected) -> bool| indexes().find(is_it).map(|i| i.name().into());
-        let has_key = || indexes().any(|index| index.is_unique() && !index.is_partial());
+        let has_key = || indexes().any(|index| index.is_key_for_apply());
         let obstacle = match published {
             Some(_) if incoming.is_subscribed => Some(Obstacle::TwoWays),
             _ if incoming.has_other_origin && is_sent => Some(Obstacle::TwoWays),
@@ -49,6 +50,7 @@ impl Movability {
             }
             Some(Identity::WholeRow) if !has_key() => Some(Obstacle::NoKey),
             Some(Identity::Nothing) => Some(Obstacle::NoIdentity),
+            Some(Identity::Unfit) => Some(Obstacle::UnfitIdentity),
             _ if keep_order => (name(Inspected::is_clustered).map(Obstacle::Clustered))
                 .or_else(|| name(Inspected::is_brin).map(Obstacle::Brin)),
             _ => None,
@@ -78,6 +80,10 @@ impl Obstacle {
                  read all of it for each move"
             }
             Self::NoIdentity => "publishes updates and has no replica identity",
+            Self::UnfitIdentity => {
+                "cannot be updated, since a publication's row filter or column list does not fit \
+                 its replica identity"
+            }
         }
     }
 
@@ -90,6 +96,7 @@ impl Obstacle {
             Self::TwoWays | Self::LastWriterWins => {
                 "Use VACUUM FULL or pg_repack, which change no row for replication.".into()
             }
+            Self::UnfitIdentity => "Change the publication, or use VACUUM FULL.".into(),
             Self::NoKey | Self::NoIdentity => {
                 "Give it a primary key as its REPLICA IDENTITY, on the subscribers too, or use \
                  VACUUM FULL."
@@ -97,6 +104,10 @@ impl Obstacle {
             }
         };
         let message = format!("cannot shrink {table}, which {}", self.cause());
-        Error::new(Code::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, message, hint)
+        let code = match self {
+            Self::UnfitIdentity => Code::ERRCODE_INVALID_COLUMN_REFERENCE,
+            _ => Code::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+        };
+        Error::new(code, message, hint)
     }
 }

@@ -12,6 +12,8 @@ use model::inspect::bloat::waste::{Bar, Stuck};
 
 const TRUNCATES: &str = "this overrides vacuum_truncate = false: the brief exclusive lock for \
                          truncating can cancel queries on a standby";
+/// An index with fewer scans than this has hardly been the arbiter of an `ON CONFLICT`.
+const SCANS_OF_AN_ARBITER: u64 = 100;
 
 pub struct Remedy {
     pub statement: String,
@@ -34,6 +36,8 @@ pub struct Table {
     obstacle: Option<Obstacle>,
     may_be_subscribed: bool,
     is_partition: bool,
+    /// A rewrite fails if a TOASTed value of this column does not fit into a row.
+    plain_column: Option<String>,
 }
 
 /// One of the two heaps.
@@ -51,6 +55,8 @@ pub enum Rebuilding {
     Concurrently,
     /// `REINDEX CONCURRENTLY` would fail the application's statements, or lose replicated changes.
     OnlyByShrink,
+    /// It can fail two upserts that race for the same new key.
+    BetterByShrink,
     OnlyUnderLock,
 }
 
@@ -61,7 +67,14 @@ impl Table {
         let obstacle = can_shrink.then(|| Movability::of(heap, incoming, true).obstacle).flatten();
         let may_be_subscribed = can_shrink && incoming.is_possible();
         let is_partition = class.partition_of().is_some();
-        Self { class, can_shrink, obstacle, may_be_subscribed, is_partition }
+        Self {
+            class,
+            can_shrink,
+            obstacle,
+            may_be_subscribed,
+            is_partition,
+            plain_column: heap.column_made_plain(),
+        }
     }
 
     pub fn rebuilding(&self, index: &Inspected, heap: &Heap) -> Rebuilding {
@@ -72,6 +85,9 @@ impl Table {
             && (index.is_deferrable() || is_arbiter || self.may_be_subscribed)
         {
             Rebuilding::OnlyByShrink
+        } else if !heap.class.is_toast && index.is_unique() && index.scans() >= SCANS_OF_AN_ARBITER
+        {
+            Rebuilding::BetterByShrink
         } else {
             Rebuilding::Concurrently
         }
@@ -82,7 +98,11 @@ impl Table {
         let Measured { size, footprint, stuck, .. } = heap;
         let rewrite_wal: f64 = all.iter().map(|heap| heap.footprint.rewrite_wal()).sum();
         let hint_wal: f64 = all.iter().map(|heap| heap.footprint.hint_wal()).sum();
-        let rewrite = |why: &str| Some(self.rewrite(why, rewrite_wal + hint_wal));
+        let has_values = all.get(1).is_some_and(|toast| toast.size.rows > 0.0);
+        let rewrite = |why: &str| match self.plain_column.as_ref().filter(|_| has_values) {
+            Some(column) => Some(self.allow_toast(column)),
+            None => Some(self.rewrite(why, rewrite_wal + hint_wal)),
+        };
         let is_busy = matches!(stuck, Some(Stuck::Busy { .. }));
         if is_busy || !Bar::REMEDY.is_passed(size.pages, size.packed.min(footprint.rewritten)) {
             return None;
@@ -118,7 +138,16 @@ impl Table {
             Rebuilding::Concurrently => {
                 Remedy::new(format!("REINDEX INDEX CONCURRENTLY {name}"), None, bytes)
             }
-            Rebuilding::OnlyByShrink if self.can_shrink && !would_be_refused => self.shrink(all),
+            Rebuilding::OnlyByShrink | Rebuilding::BetterByShrink
+                if self.can_shrink && !would_be_refused =>
+            {
+                self.shrink(all)
+            }
+            Rebuilding::BetterByShrink => {
+                let comment = "meanwhile INSERT ... ON CONFLICT can fail with a unique violation";
+                let comment = self.can_shrink.then(|| comment.into());
+                Remedy::new(format!("REINDEX INDEX CONCURRENTLY {name}"), comment, bytes)
+            }
             _ => {
                 let comment = "locks the table against writes, and most reads, until it ends; \
                                CONCURRENTLY is not safe or not possible for this index";
@@ -136,6 +165,14 @@ impl Table {
         };
         let call = format!("CALL vacuum_ext.shrink({})", self.literal());
         Remedy::new(call, overrides.then(|| TRUNCATES.into()), all.iter().map(wal).sum())
+    }
+
+    fn allow_toast(&self, column: &str) -> Remedy {
+        let statement =
+            format!("ALTER TABLE {} ALTER {column} SET STORAGE EXTENDED", self.class.name);
+        let comment = "locks the table for a moment; its TOASTed values can then be stored anew, \
+                       so ask bloat again";
+        Remedy::new(statement, Some(comment.into()), 0.0)
     }
 
     fn rewrite(&self, why: &str, wal_bytes: f64) -> Remedy {

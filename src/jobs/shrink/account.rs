@@ -148,9 +148,14 @@ fn size(pages: u64) -> String {
 }
 
 /// A procedure returns no rows, so say what it has gained, and what is left.
-/// `unreached` counts the partitions that the time has not sufficed for.
-pub fn tell(accounts: &[Account], unreached: usize) {
-    let message = format!("vacuum_ext.shrink {}", summary(accounts));
+/// The time has not sufficed for `unreached` partitions, nor for `passed` that an earlier call did.
+pub fn tell(accounts: &[Account], (unreached, passed): (usize, usize)) {
+    let passed = Some(passed).filter(|&n| n > 0).map(|n| {
+        format!(
+            ", and had no time to look again at {n} partitions that earlier calls have been through"
+        )
+    });
+    let message = format!("vacuum_ext.shrink {}{}", summary(accounts), passed.unwrap_or_default());
     let hint = "vacuum_ext.history has a row for each heap.";
     Error::new(Code::ERRCODE_SUCCESSFUL_COMPLETION, message, hint).notice();
     // Only an error fails a job, so a partition's refusal is one too, once the others are done.

@@ -11,14 +11,14 @@ use crate::pg::Oid;
 use crate::pg::catalog::{Class, Kind, citus};
 use crate::pg::heap::moving::refusals;
 use crate::pg::runtime::error::{Code, Error};
-use crate::pg::runtime::termination::OnTermination;
 use crate::pg::runtime::transaction::Permit;
 use crate::pg::stats::progress::Numbered;
 use std::collections::VecDeque;
 use std::time::Instant;
 
-/// More tables join a round while it has fewer than this, and less than 1 GB.
+/// More tables join a group while fewer than this need rounds, and those have less than 1 GB.
 const MOST_TOGETHER: usize = 32;
+const LARGEST_GROUP: usize = 256;
 const MOST_PAGES_TOGETHER: u64 = 1 << 17;
 /// Measuring more of them may take this part of the time that is left.
 const MEASURING_FRACTION: u32 = 8;
@@ -29,7 +29,7 @@ struct Job<'a> {
     outlasted: Outlasted,
     /// Each with whether an earlier call has done it.
     pending: VecDeque<(Oid, bool)>,
-    active: Vec<(Table, bool)>,
+    group: VecDeque<(Table, bool)>,
     accounts: Vec<Account>,
     /// The first table that the time did not suffice for.
     unfinished: Option<Oid>,
@@ -48,20 +48,20 @@ pub fn shrink(root: Oid, order: &Order, permit: &Permit) {
         let mut pending =
             VecDeque::from_iter((0..).zip(&tables).map(|(at, &oid)| (oid, at < start)));
         pending.rotate_left(start);
-        let (outlasted, active, accounts) = Default::default();
-        let mut job =
-            Job { order, journal, outlasted, pending, active, accounts, unfinished: None };
+        let (outlasted, group, accounts) = Default::default();
+        let mut job = Job { order, journal, outlasted, pending, group, accounts, unfinished: None };
         let result = TRANSACTIONS.recover(|| job.run());
-        for (mut table, _) in std::mem::take(&mut job.active) {
+        for (mut table, _) in std::mem::take(&mut job.group) {
             table.record(&mut job.journal, result.as_ref().err());
         }
         if tables != [root] && result.is_ok() {
-            state.note_next_to_shrink(job.unfinished.or(job.pending.front().map(|next| next.0)));
+            state.note_next_to_shrink(job.unfinished);
             job.journal.keep(root, state);
         }
         job.journal.write();
         result.unwrap_or_else(|error| error.raise());
-        (job.accounts, job.pending.iter().filter(|(_, was_done)| !was_done).count())
+        let unreached = job.pending.iter().filter(|(_, was_done)| !was_done).count();
+        (job.accounts, (unreached, job.pending.len() - unreached))
     });
     account::tell(&accounts, unreached);
 }
@@ -89,79 +89,94 @@ fn tables(root: Oid) -> Vec<Oid> {
 
 impl Job<'_> {
     fn run(&mut self) {
-        loop {
-            self.admit();
-            let Some((first, _)) = self.active.first_mut() else { return };
-            let horizon = {
-                let _last_words = last_words(&self.journal, first);
-                first.on(self.order, |work| horizon::wait(work, &mut self.outlasted))
-            };
-            let mut at = 0;
-            while let Some((table, _)) = self.active.get_mut(at) {
+        while self.unfinished.is_none() && !self.pending.is_empty() {
+            self.gather();
+            while let Some(first) = self.waiting().next() {
                 self.journal.write();
-                let last_words = last_words(&self.journal, table);
-                table.round(self.order, &mut self.journal, horizon.clone());
-                drop(last_words);
-                at += usize::from(!self.finish_if_idle(at));
+                let horizon = self.with(first, |table, job| {
+                    table.on(job.order, |work| horizon::wait(work, job.outlasted))
+                });
+                for at in self.waiting() {
+                    self.with(at, |table, job| {
+                        table.round(job.order, job.journal, horizon.clone())
+                    });
+                    self.journal.write();
+                }
+            }
+            while !self.group.is_empty() {
+                self.finish_first();
             }
         }
     }
 
-    /// Takes up more tables, and is done at once with those that need no rounds.
-    fn admit(&mut self) {
+    /// The places of the tables that need another round.
+    fn waiting(&self) -> impl Iterator<Item = usize> + use<> {
+        let places = (0..self.group.len()).filter(|&at| self.group[at].0.waiting().is_some());
+        places.collect::<Vec<_>>().into_iter()
+    }
+
+    /// Works on one table. A termination meanwhile is recorded for it, and for all that are halfway.
+    fn with<R>(&mut self, at: usize, body: impl FnOnce(&mut Table, Shared) -> R) -> R {
+        let tables = self.group.iter().enumerate().map(|(place, (table, _))| (place, table));
+        let tables = tables.filter(|(place, table)| *place == at || table.has_work);
+        let runs = tables.flat_map(|(_, table)| &table.accounts).map(Account::so_far).collect();
+        let _last_words = self.journal.if_terminated(Some("shrink"), runs);
+        let Self { order, journal, outlasted, .. } = self;
+        body(&mut self.group[at].0, Shared { order, journal, outlasted })
+    }
+
+    /// Measures the next table and, if it needs rounds, some more that can share them.
+    fn gather(&mut self) {
         let left = self.order.request.time_left();
         let measures_until = left.map(|left| Instant::now() + left / MEASURING_FRACTION);
-        while self.unfinished.is_none() && self.has_room(measures_until) {
+        while self.group.is_empty() || self.has_room(measures_until) {
             let Some((oid, was_done)) = self.pending.pop_front() else { return };
             let find = || {
                 let class = Class::find(oid).filter(|class| class.kind != Kind::Partitioned)?;
                 work::check(&class).map_err(skipped).ok().map(|()| (class.partition_of(), class))
             };
-            let Some((parent, class)) = TRANSACTIONS.each(find) else { continue };
-            self.active.push((Table::new(&class, parent), was_done));
-            let at = self.active.len() - 1;
-            let last_words = last_words(&self.journal, &self.active[at].0);
-            self.active[at].0.advance(self.order);
-            drop(last_words);
-            self.finish_if_idle(at);
+            if let Some((parent, class)) = TRANSACTIONS.each(find) {
+                self.group.push_back((Table::new(&class, parent), was_done));
+                self.with(self.group.len() - 1, |table, job| table.advance(job.order));
+            }
         }
     }
 
     fn has_room(&self, measures_until: Option<Instant>) -> bool {
-        let pages = self.active.iter().filter_map(|(table, _)| table.waiting()).map(u64::from);
-        self.active.is_empty()
-            || (self.active.len() < MOST_TOGETHER
-                && pages.sum::<u64>() < MOST_PAGES_TOGETHER
-                && measures_until.is_none_or(|until| Instant::now() < until))
+        let pages = Vec::from_iter(self.group.iter().filter_map(|(table, _)| table.waiting()));
+        (1..MOST_TOGETHER).contains(&pages.len())
+            && pages.into_iter().map(u64::from).sum::<u64>() < MOST_PAGES_TOGETHER
+            && self.group.len() < LARGEST_GROUP
+            && measures_until.is_none_or(|until| Instant::now() < until)
     }
 
-    /// Rebuilds the indexes of a table whose heaps are done with, and lets it go.
-    fn finish_if_idle(&mut self, at: usize) -> bool {
-        let (table, _) = &mut self.active[at];
-        if table.waiting().is_some() {
-            return false;
-        }
-        let was_late = table.halts().any(Halt::is_late);
-        let last_words = last_words(&self.journal, table);
-        table.rebuild(self.order);
-        drop(last_words);
-        let (mut table, was_done) = self.active.remove(at);
+    /// Rebuilds the indexes of the group's first table, and lets it go.
+    fn finish_first(&mut self) {
+        self.with(0, |table, job| table.rebuild(job.order));
+        let Some((mut table, was_done)) = self.group.pop_front() else { return };
         let is_late = table.halts().any(Halt::is_late);
         if is_late {
-            // An index that fits in no budget must not keep every call from the other partitions.
-            let is_too_large = !was_late && self.accounts.is_empty() && table.has_work;
+            // Work that fits in no budget must not keep every call from the other partitions.
+            let is_too_large = self.accounts.is_empty() && table.has_work && !table.has_gained();
             let oid = table.accounts[0].target.right_on.to_u32() + u32::from(is_too_large);
             self.unfinished.get_or_insert(oid.into());
         }
-        // That the time ran out over a table that needed nothing when it was last seen is no news.
-        if !(is_late && was_done && !table.has_work) {
-            table.record(&mut self.journal, None);
-            self.accounts.append(&mut table.accounts);
+        // That the time ran out over a table that an earlier call has been through is no news.
+        if is_late && was_done && !table.has_work {
+            self.pending.push_front((table.accounts[0].target.right_on, true));
+            return;
         }
-        true
+        table.record(&mut self.journal, None);
+        self.accounts.append(&mut table.accounts);
+        if table.has_work {
+            self.journal.write();
+        }
     }
 }
 
-fn last_words(journal: &Journal, table: &Table) -> OnTermination {
-    journal.if_terminated(Some("shrink"), table.accounts.iter().map(Account::so_far).collect())
+/// What the tables of a call have in common.
+struct Shared<'a> {
+    order: &'a Order,
+    journal: &'a mut Journal,
+    outlasted: &'a mut Outlasted,
 }

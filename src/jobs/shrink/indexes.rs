@@ -158,7 +158,7 @@ fn swap(work: &mut Work, rebuild: &Rebuild) -> Result<(), Halt> {
     let turn = |work: &mut Work, wait| {
         work.turn_within(Wait::No, |open| {
             store::commit_lazily();
-            let is_applied = !is_toast && Incoming::hold(&open.table.class).is_possible();
+            let is_applied = !is_toast && Incoming::of(&open.table.class).is_possible();
             queue::within(wait, || {
                 if rebuild.is_unique || is_applied {
                     open.heap.fence_writers();

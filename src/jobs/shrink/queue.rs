@@ -18,6 +18,9 @@ const FIRST_WAIT: Duration = Duration::from_millis(50);
 /// Kept back from `lock_timeout`, for the work under the lock.
 const HOLD: Duration = Duration::from_millis(150);
 const TRIES: u32 = 8;
+/// A longer wait for one transaction may take only this part of the time that is left.
+const BUDGET_FRACTION: u32 = 4;
+const LEAST_PATIENCE: Duration = Duration::from_secs(1);
 const POLL: Duration = Duration::from_millis(5);
 
 #[derive(Clone, Copy)]
@@ -44,14 +47,17 @@ impl Queue {
         let order = work.order;
         let next = &order.waits[usize::from(self.excluding == Excluding::Everybody)];
         let longest = order.lock_timeout - HOLD.min(order.lock_timeout / 2);
+        let holders = || {
+            let find = || Class::find(table).map(|class| Holders::of(&class, self.excluding));
+            TRANSACTIONS.each(find).unwrap_or_default()
+        };
         for _ in 0..TRIES {
             let (started, wait) = (Instant::now(), next.get().max(FIRST_WAIT).min(longest));
             let left = work.request.time_left().filter(|_| !self.ignores_budget);
             if let Some(result) = turn(work, wait.min(left.unwrap_or(wait)))? {
                 return Ok(Some(result));
             }
-            let find = || Class::find(table).map(|class| Holders::of(&class, self.excluding));
-            if !self.outlast(work, TRANSACTIONS.each(find).unwrap_or_default())? {
+            if !self.outlast(work, holders())? {
                 break;
             }
             next.set((wait * 2).max(started.elapsed().mul_f64(1.5)));
@@ -64,9 +70,18 @@ impl Queue {
 
     /// False if one of them is still open when the patience is at an end.
     pub fn outlast(self, work: &Work, mut holders: Holders) -> Result<bool, Halt> {
-        let gives_up = Instant::now() + patience(self.patience);
+        let mut stubborn = work.order.stubborn.borrow_mut();
+        // Another partition has waited for it already.
+        if !stubborn.have_ended() && holders.include_any(&stubborn) {
+            return Ok(false);
+        }
+        let share =
+            work.request.time_left().map(|left| (left / BUDGET_FRACTION).max(LEAST_PATIENCE));
+        let gives_up = Instant::now() + patience(self.patience).min(share.unwrap_or(Duration::MAX));
         self.until(work, || holders.have_ended() || Instant::now() >= gives_up)?;
-        Ok(holders.have_ended())
+        let have_ended = holders.have_ended();
+        stubborn.add(holders);
+        Ok(have_ended)
     }
 
     fn until(self, work: &Work, mut is_over: impl FnMut() -> bool) -> Result<(), Halt> {

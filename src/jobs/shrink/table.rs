@@ -46,6 +46,11 @@ impl Table {
         self.accounts.iter().flat_map(|account| &account.halts)
     }
 
+    pub fn has_gained(&self) -> bool {
+        let gain = |a: &Account| a.moved + u64::from(a.rebuilt + a.report.pages_truncated);
+        self.accounts.iter().map(gain).sum::<u64>() > 0
+    }
+
     /// Runs `body` on behalf of the heap that waits.
     pub fn on<R>(&mut self, order: &Order, body: impl FnOnce(&mut Work) -> R) -> R {
         Work::on(order, &mut self.accounts[self.at], body)

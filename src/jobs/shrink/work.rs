@@ -9,7 +9,7 @@ use crate::jobs::request::Request;
 use crate::pg::catalog::{Class, Target};
 use crate::pg::heap::VacuumHeap;
 use crate::pg::heap::moving::{refusals, transaction};
-use crate::pg::process::lock::{Lock, Wait};
+use crate::pg::process::lock::{Holders, Lock, Wait};
 use crate::pg::process::server::Server;
 use crate::pg::process::throttle::{Awaiting, nap};
 use crate::pg::process::usage::Usage;
@@ -20,7 +20,7 @@ use crate::pg::runtime::{inject, settings};
 use crate::pg::sql::store;
 use crate::pg::stats::progress::{Backdrop, Phase, Progress};
 use crate::pg::storage::relation::Relation;
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::time::{Duration, Instant};
 
 pub const TRANSACTIONS: Transactions = Transactions::Procedure;
@@ -42,11 +42,20 @@ pub struct Order {
     pub(super) lock_timeout: Duration,
     /// How long to queue next: for keeping the writers out, and everybody. All heaps learn together.
     pub(super) waits: [Cell<Duration>; 2],
+    /// The transactions that have outlasted our patience.
+    pub(super) stubborn: RefCell<Holders>,
 }
 
 impl Order {
     pub fn new(request: Request, reindex: bool, keep_order: bool, lock_timeout: Duration) -> Self {
-        Self { request, reindex, keep_order, lock_timeout, waits: Default::default() }
+        Self {
+            request,
+            reindex,
+            keep_order,
+            lock_timeout,
+            waits: Default::default(),
+            stubborn: RefCell::default(),
+        }
     }
 }
 

@@ -216,24 +216,23 @@ pub(in crate::pg) fn scan(
     mut visit: impl FnMut(pg_sys::HeapTuple),
 ) {
     let by = by.map(|(index, value)| (index, 1, value));
-    scan_as_of(catalog, by, null_mut(), |row, _| visit(row));
+    scan_rows(catalog, by, |row, _| visit(row));
 }
 
-/// The same by any column. A null `snapshot` is the catalog snapshot.
-fn scan_as_of(
+/// The same by any column, and with the rows' shape.
+fn scan_rows(
     catalog: Oid,
     by: Option<(Oid, i16, Oid)>,
-    snapshot: pg_sys::Snapshot,
     mut visit: impl FnMut(pg_sys::HeapTuple, pg_sys::TupleDesc),
 ) {
     let (lock, mut key) = (pg_sys::AccessShareLock as pg_sys::LOCKMODE, Default::default());
     let (index, column, value) = by.unwrap_or((pg_sys::InvalidOid, 1, pg_sys::InvalidOid));
-    // SAFETY: the snapshot outlives the scan. A row is read before the next is fetched.
+    // SAFETY: a scan under a catalog snapshot. A row is read before the next is fetched.
     unsafe {
         let (equal, oid_equal) = (pg_sys::BTEqualStrategyNumber as _, pg_sys::F_OIDEQ.into());
         pg_sys::ScanKeyInit(&mut key, column, equal, oid_equal, value.into());
         let (catalog, keys) = (pg_sys::table_open(catalog, lock), i32::from(by.is_some()));
-        let scan = pg_sys::systable_beginscan(catalog, index, keys > 0, snapshot, keys, &mut key);
+        let scan = pg_sys::systable_beginscan(catalog, index, keys > 0, null_mut(), keys, &mut key);
         while let Some(row) = pg_sys::systable_getnext(scan).as_mut() {
             visit(row, (*catalog).rd_att);
         }

@@ -14,12 +14,13 @@ pub struct Incoming {
     pub is_subscribed: bool,
     /// Some other tool applies changes in this cluster. Which tables it writes, only it knows.
     pub has_other_origin: bool,
-    /// A subscription is being changed just now.
-    is_in_flux: bool,
 }
 
 impl Incoming {
+    /// As of now, whatever the transaction has seen before.
     pub fn of(table: &Class) -> Self {
+        // SAFETY: the next scan of a catalog takes a new one.
+        unsafe { pg_sys::InvalidateCatalogSnapshot() };
         let ancestors = table.partition_of().map(|_| {
             // SAFETY: a catalog scan by value, whose list is copied.
             let list = unsafe { ffi::guarded(|| ffi::get_partition_ancestors(table.oid)) };
@@ -28,24 +29,12 @@ impl Incoming {
         });
         let mut family = ancestors.into_iter().flatten().chain([table.oid]);
         let is_subscribed = family.any(is_listed);
-        Self { is_subscribed, has_other_origin: has_other_origin(), is_in_flux: false }
-    }
-
-    /// The same, and no subscription can take the table up before this transaction ends.
-    pub fn hold(table: &Class) -> Self {
-        // SAFETY: locks by value, without waiting.
-        let is_held = unsafe {
-            let catalog = SUBSCRIBED_TABLES.0.into();
-            let is_held = pg_sys::ConditionalLockRelationOid(catalog, pg_sys::ShareLock as _);
-            pg_sys::InvalidateCatalogSnapshot();
-            is_held
-        };
-        Self { is_in_flux: !is_held, ..Self::of(table) }
+        Self { is_subscribed, has_other_origin: has_other_origin() }
     }
 
     /// Whether an apply worker may look for the table's rows.
     pub fn is_possible(self) -> bool {
-        self.is_subscribed || self.has_other_origin || self.is_in_flux
+        self.is_subscribed || self.has_other_origin
     }
 }
 
@@ -53,18 +42,15 @@ fn is_listed(table: Oid) -> bool {
     const SRRELID: i16 = 2;
     let (catalog, index, mut is_found) = (SUBSCRIBED_TABLES.0, SUBSCRIBED_TABLES.1, false);
     let by = Some((index.into(), SRRELID, table));
-    super::scan_as_of(catalog.into(), by, std::ptr::null_mut(), |_, _| is_found = true);
+    super::scan_rows(catalog.into(), by, |_, _| is_found = true);
     is_found
 }
 
 /// Names that begin with `pg_` are reserved, and are the subscriptions'.
 fn has_other_origin() -> bool {
     const RONAME: i32 = 2;
-    // One that is not yet committed counts: no lock holds its creation up.
-    let snapshot_type = pg_sys::SnapshotType::SNAPSHOT_DIRTY;
-    let (mut dirty, mut is_found) =
-        (pg_sys::SnapshotData { snapshot_type, ..Default::default() }, false);
-    super::scan_as_of(pg_sys::ReplicationOriginRelationId, None, &mut dirty, |row, shape| {
+    let mut is_found = false;
+    super::scan_rows(pg_sys::ReplicationOriginRelationId, None, |row, shape| {
         // SAFETY: the row is of this shape, and its name is text and never null.
         let name = unsafe {
             let datum = pg_sys::heap_getattr(row, RONAME, shape, &mut false);

@@ -1,7 +1,7 @@
 //! The locks that this process holds.
 
 use crate::pg::runtime::ffi;
-use pgrx::pg_sys::{self, LOCKTAG, LockTagType};
+use pgrx::pg_sys::{self, LOCKTAG, LockTagType, VirtualTransactionId};
 
 /// Whether we hold the lock, in any mode. A signal handler may call it.
 ///
@@ -26,4 +26,12 @@ pub unsafe fn holds_lock(tag: &LOCKTAG) -> bool {
             )
         })
     }
+}
+
+pub fn is_same_transaction(a: VirtualTransactionId, b: VirtualTransactionId) -> bool {
+    #[cfg(any(feature = "pg15", feature = "pg16"))]
+    let is_same_process = a.backendId == b.backendId;
+    #[cfg(any(feature = "pg17", feature = "pg18"))]
+    let is_same_process = a.procNumber == b.procNumber;
+    is_same_process && a.localTransactionId == b.localTransactionId
 }

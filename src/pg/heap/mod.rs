@@ -13,6 +13,7 @@ use super::compat::prune::log_conflict;
 use super::process::lock::Lock;
 use super::runtime::error::Error;
 use super::runtime::settings::EAGER_FAILURE_RATE;
+use super::runtime::text;
 use super::storage::buffer::{ReadOnly, ReadWrite, Source};
 use super::storage::relation::Relation;
 use super::{Oid, catalog, compat};
@@ -33,6 +34,8 @@ pub enum Identity {
     Key,
     WholeRow,
     Nothing,
+    /// A row filter or a column list does not fit it, so every update fails.
+    Unfit,
 }
 
 impl Deref for Heap {
@@ -127,10 +130,23 @@ impl Heap {
             pg_sys::RelationGetReplicaIndex(self.raw())
         };
         publications.pubactions.pubupdate.then_some(match self.form().relreplident as u8 {
+            _ if !compat::allows_updates(&publications) => Identity::Unfit,
             pg_sys::REPLICA_IDENTITY_FULL => Identity::WholeRow,
             _ if index == pg_sys::InvalidOid => Identity::Nothing,
             _ => Identity::Key,
         })
+    }
+
+    /// A column that was told to keep its values in the row, though its type can be TOASTed.
+    pub fn column_made_plain(&self) -> Option<String> {
+        // SAFETY: an open relation has its descriptor. A name is a C string.
+        unsafe {
+            let shape = pgrx::PgTupleDesc::from_pg_unchecked(self.read(|entry| entry.rd_att));
+            let is_plain = |storage| storage as u8 == pg_sys::TYPSTORAGE_PLAIN;
+            let mut columns = shape.iter().filter(|c| !c.attisdropped && is_plain(c.attstorage));
+            let column = columns.find(|c| !is_plain(pg_sys::get_typstorage(c.atttypid)))?;
+            Some(text::from_server(pg_sys::quote_identifier(column.attname.data.as_ptr())))
+        }
     }
 
     /// Rows deleted since the statistics were reset.

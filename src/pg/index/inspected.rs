@@ -1,11 +1,11 @@
 //! An index whose pages are only read.
 
 use super::Index;
-use crate::pg::Oid;
 use crate::pg::process::lock::{Lock, Wait};
 use crate::pg::runtime::ffi;
 use crate::pg::storage::buffer::{ReadOnly, Source};
 use crate::pg::storage::relation::{Relation, Unavailable};
+use crate::pg::{Oid, compat};
 use model::inspect::bloat::method::Method;
 use pgrx::pg_sys;
 use std::ops::Deref;
@@ -46,6 +46,20 @@ impl Inspected {
 
     pub fn is_unique(&self) -> bool {
         self.has(|index| index.indisunique)
+    }
+
+    /// Whether a subscriber that is like us finds a row by it, under `REPLICA IDENTITY FULL`.
+    pub fn is_key_for_apply(&self) -> bool {
+        // SAFETY: an index has at least one column, which is 0 for an expression.
+        let begins_with_column = self.has(|index| unsafe { *index.indkey.values.as_ptr() } != 0);
+        let is_plain_key = self.is_unique() && !self.is_partial() && begins_with_column;
+        self.has(|index| index.indisprimary && index.indimmediate)
+            || (compat::APPLIES_BY_ANY_INDEX && is_plain_key)
+    }
+
+    /// `idx_scan`. Each row of an `INSERT ... ON CONFLICT` counts.
+    pub fn scans(&self) -> u64 {
+        self.counters().numscans as u64
     }
 
     /// Its constraint is `DEFERRABLE`.

@@ -3,11 +3,11 @@
 use super::deadlock::{self, Pace};
 use super::lock_tag;
 use super::pointer_free::PointerFree;
-use crate::pg::Oid;
 use crate::pg::catalog::Class;
 use crate::pg::runtime::error::{self, Code, Error};
 use crate::pg::runtime::settings;
 use crate::pg::runtime::transaction::{self, Permit, Transactions};
+use crate::pg::{Oid, compat};
 use pgrx::pg_sys;
 use std::time::Duration;
 
@@ -141,6 +141,16 @@ impl Holders {
             self.0.extend(std::slice::from_raw_parts(found, count as usize));
         }
         self
+    }
+
+    pub fn add(&mut self, others: Self) {
+        self.0.extend(others.0);
+    }
+
+    pub fn include_any(&self, others: &Self) -> bool {
+        self.0
+            .iter()
+            .any(|&one| others.0.iter().any(|&other| compat::is_same_transaction(one, other)))
     }
 
     pub fn have_ended(&mut self) -> bool {

@@ -12,7 +12,7 @@ use crate::pg::heap::moving::{seal, transaction};
 use crate::pg::index::pending::PendingLists;
 use crate::pg::process::lock::Excluding;
 use crate::pg::process::throttle::Awaiting;
-use crate::pg::runtime::error::Code;
+use crate::pg::runtime::error::{Code, Error};
 use crate::pg::runtime::inject;
 use crate::pg::runtime::transaction::attempt;
 use crate::pg::sql::store;
@@ -100,7 +100,7 @@ impl Batches {
             let moved = work.moving_turn(|open| {
                 // The rows stay locked until the commit ends, and a lost move loses nothing.
                 store::commit_lazily();
-                let incoming = Incoming::hold(&open.table.class);
+                let incoming = Incoming::of(&open.table.class);
                 let is_sent = permit(open.table, incoming, keep_order)?;
                 let pending = &PendingLists::of(open.table);
                 if pending.is_any_long() {
@@ -109,17 +109,21 @@ impl Batches {
                 }
                 // An apply worker's scan misses a row that moves behind it, and drops the change.
                 if incoming.is_possible() {
+                    trail.fenced_at = Some(Instant::now());
                     if !queue::fence(open.table, wait) {
                         return Ok(None);
                     }
-                    trail.fenced_at = Some(Instant::now());
                 }
                 let body = body.take().expect("only one turn gets this far");
                 let run = || {
                     let (ends_at, suspects) = (Instant::now() + LONGEST, &self.suspects);
                     let (is_pause_due, trail) = (&is_pause_due, &mut trail);
                     let mut batch = Batch { ends_at, is_pause_due, pending, suspects, trail };
-                    body(&mut batch, &mut Mover::begin(open.table, is_sent), open)
+                    let result = body(&mut batch, &mut Mover::begin(open.table, is_sent), open);
+                    if !incoming.is_possible() {
+                        check_still_unsubscribed(open.table);
+                    }
+                    result
                 };
                 let result = transaction::without_waiting(|| as_owner(open.table, run));
                 inject::point("shrink_batch", 0);
@@ -168,6 +172,14 @@ pub fn check(work: &mut Work) -> Result<(), Halt> {
             _ => Ok(()),
         }
     })?
+}
+
+/// Only a scan that began before a move can miss the row, and its subscription shows by now.
+fn check_still_unsubscribed(table: &VacuumHeap) {
+    if Incoming::of(&table.class).is_possible() {
+        let message = format!("{} has just been subscribed to", table.name());
+        Error::new(Code::ERRCODE_LOCK_NOT_AVAILABLE, message, "Try again.").raise();
+    }
 }
 
 /// Says whether a subscriber may get the moves.
