@@ -87,6 +87,70 @@ fn a_move_in_any_step_of_a_run_keeps_relfrozenxid_back() {
 }
 
 #[test]
+fn a_move_that_leaves_no_trace_on_its_page_keeps_relfrozenxid_back() {
+    // Onto a later page that a worker has read, and onto an earlier one in a window that then ends.
+    for (block, is_window) in [(230, false), (10, true)] {
+        let scene = Scene::new(
+            Some(block),
+            "DELETE FROM t WHERE id % 3 = 0; INSERT INTO t (id) VALUES (0)",
+        );
+        let (db, other) = (&scene.db, scene.db.another());
+        db.run("SET min_parallel_table_scan_size = 0");
+        db.inject("tiny_dead_set=on");
+        let [before, after] = ["scan_page@192", "reap_page@200"].map(|point| db.pause_at(point));
+        let run =
+            db.spawn(if is_window { WINDOW } else { "CALL vacuum_ext.run('t', workers => 1)" });
+        before.reached();
+        scene.move_row();
+        scene.locker.run("COMMIT");
+        other.burn_xids(1);
+        other.run("SELECT FROM t WHERE ctid >= '(199,0)' AND ctid < '(200,0)'");
+        before.release();
+        after.reached();
+        if is_window {
+            db.pass_deadline();
+        }
+        after.release();
+        run.rows();
+        scene.assert_held(&format!("block {block}"));
+        db.run(&format!("RESET vacuum_ext.inject; {}", WINDOW.replace("'1 h'", "NULL")));
+        scene.finish();
+    }
+}
+
+#[test]
+fn a_finished_locker_that_an_updater_copies_from_its_own_version_keeps_relfrozenxid_back() {
+    let cluster = Cluster::without_page_images();
+    let db = cluster.connect();
+    db.run(BLOATED.rsplit_once(';').unwrap().0);
+    db.run("ALTER TABLE t ALTER pad SET STORAGE plain; DELETE FROM t WHERE id BETWEEN 401 AND 420");
+    db.run("VACUUM (FREEZE, INDEX_CLEANUP on) t; DELETE FROM t WHERE id % 3 = 0");
+    let (locker, updater) = (db.another(), db.another());
+    locker.run("BEGIN; SELECT FROM t WHERE id = 8000 FOR KEY SHARE");
+    let moved =
+        "BEGIN; UPDATE t SET pad = repeat('x', 3000) WHERE id = 8000 RETURNING ctid < '(11,0)'";
+    assert!(updater.is(moved));
+    locker.run("COMMIT");
+    db.run("SET vacuum_freeze_min_age = 0");
+    db.inject("postpone_all=on");
+    let pause = db.pause_at("index_cleanup");
+    let scanned = db.pause_at("scan_done");
+    let run = db.spawn("CALL vacuum_ext.run('t', workers => 0)");
+    scanned.reached();
+    updater.run("UPDATE t SET pad = repeat('x', 7000) WHERE id = 8000");
+    scanned.release();
+    pause.reached();
+    updater.run("COMMIT");
+    pause.release();
+    run.rows();
+    let too_old = "SELECT count(*) FROM pg_class c, generate_series(0, oracle.pages('t') - 1) block,
+        heap_page_items(get_raw_page('t', block))
+        WHERE relname = 't' AND t_xmax <> 0 AND t_infomask & 4096 = 0 AND age(t_xmax) > age(relfrozenxid)";
+    assert_eq!(db.int(too_old), 0, "relfrozenxid has passed the locker");
+    db.run("VACUUM FREEZE t");
+}
+
+#[test]
 fn a_move_while_the_run_waits_for_the_pinned_page_keeps_relfrozenxid_back() {
     let scene = Scene::new(None, "DELETE FROM t WHERE id % 3 = 0");
     let db = &scene.db;
@@ -168,4 +232,22 @@ fn the_evidence_of_earlier_releases_is_void_and_their_position_stays() {
         "SELECT relfrozenxid_advanced FROM vacuum_ext.history WHERE reason ~ 'went on from'";
     assert_eq!(db.column(resumed), ["f"]);
     assert_eq!((db.stored("t"), db.class("t", "relfrozenxid")), (6400, before));
+}
+
+#[test]
+fn the_manual_finds_and_mends_a_relfrozenxid_that_has_gone_too_far() {
+    let page = include_str!("../docs/aftercare.md").replace("orders", "t");
+    let mut scripts = page.split("```sql\n").skip(1).map(|rest| rest.split("```").next().unwrap());
+    let (find, mend) = (scripts.next().unwrap(), scripts.next().unwrap());
+    let scene = Scene::new(None, "SELECT");
+    scene.move_row();
+    scene.locker.run("COMMIT");
+    let (db, passed) = (&scene.db, scene.aborted + 1);
+    db.run(&format!("UPDATE pg_class SET relfrozenxid = '{passed}' WHERE relname = 't'"));
+    let found = db.rows(find);
+    assert!(found.len() == 1 && found[0].text("msg").starts_with("update xid"), "{found:?}");
+    let rows = db.text("SELECT sum(hashtext(t::text)) FROM t");
+    db.run(mend);
+    assert_eq!((db.rows(find).len(), db.text("SELECT sum(hashtext(t::text)) FROM t")), (0, rows));
+    db.assert_sound("t");
 }

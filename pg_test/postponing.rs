@@ -285,3 +285,12 @@ fn a_snapshot_that_is_handed_on_while_replay_waits_loses_no_more_than_under_core
         assert!(rows >= 9600 - 20 * hops, "the snapshot has lost rows: {rows} after {hops} hops");
     }
 }
+
+#[test]
+fn a_server_whose_spare_shared_memory_is_gone_still_vacuums() {
+    let (_cluster, db) = start(BLOATED);
+    let overflow = "SELECT count(pg_advisory_xact_lock(i)) FROM generate_series(1, 1000000) i";
+    assert_eq!(db.error(overflow).code, "53200");
+    db.vacuum(&format!("{COMPLETE}, time_budget => '1 h'"));
+    assert_eq!((db.stored("t"), db.stubs("t")), (6400, 0));
+}

@@ -3,6 +3,7 @@
 //!
 //! `VACUUM_EXT_NIGHTS` and `VACUUM_EXT_NIGHTS_SEEDS` make it longer: see `scripts/test-nights`.
 
+mod budgets;
 mod trouble;
 
 use crate::support::{Cluster, Dice, Row, Session};

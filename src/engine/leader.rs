@@ -3,6 +3,7 @@
 use super::options::Options;
 use super::plan::Plan;
 use super::report::Report;
+use super::steps::horizon::second_look;
 use super::steps::scan::{self, Scanned};
 use super::steps::unread::Unread;
 use super::steps::{choose, finish, freeze, indexes, reap};
@@ -38,6 +39,7 @@ fn rounds(leader: &mut Leader) -> Result<(), Stop> {
         }
         leader.end_round();
         if scanned != Scanned::UntilFull {
+            second_look::lead(leader);
             indexes::lead_cleanup(leader)?;
             freeze::lead(leader);
             return Ok(());

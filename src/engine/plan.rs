@@ -51,6 +51,7 @@ pub struct Plan<'h> {
     pub pages: Block,
     pub blocks: Range<Block>,
     pub reads: ranges::Reads,
+    pub unreaped: Option<Unreaped>,
 }
 
 impl<'h> Plan<'h> {
@@ -70,7 +71,7 @@ impl<'h> Plan<'h> {
             let message = format!("{} was created or rewritten in this transaction", new.name());
             Error::new(Code::ERRCODE_ACTIVE_SQL_TRANSACTION, message, "Commit first.").raise();
         }
-        plan
+        Self { unreaped: Unreaped::of(heap), ..plan }
     }
 
     /// The plan that a run would make, on a standby too. `None` if an index is locked.
@@ -136,6 +137,7 @@ impl<'h> Plan<'h> {
             pages,
             blocks,
             reads: planner.finish(),
+            unreaped: None,
         }
     }
 
@@ -166,7 +168,7 @@ impl<'h> Plan<'h> {
             && !self.aggressive
             && !self.past.is_unfinished
             && !self.server.snapshots_can_expire
-            && !Unreaped::of(self.heap).is_set()
+            && self.unreaped.as_ref().map_or(self.ends_at.is_none(), |hint| !hint.is_set())
     }
 
     /// Whether a page that Scan dirties may be evicted, or meet a checkpoint, before Reap.

@@ -68,8 +68,14 @@ pub struct Findings {
     pub horizon: Horizon,
     /// Covers the dead tuples, which matters when they cannot be pruned.
     pub dead_horizon: Horizon,
-    /// The oldest member of the multixacts that an `UPDATE` may yet copy to another page.
+    /// The oldest locker or member of a multixact that an `UPDATE` may yet copy to another page.
     pub roaming: Option<Xid>,
-    /// A row has left the page under a lock since the cutoffs, and may have taken such a copy along.
+    /// A locked row has been updated since the cutoffs, and may have taken such a copy elsewhere.
     pub has_roamed: bool,
+}
+
+impl Findings {
+    pub(super) fn roam(&mut self, xid: Xid) {
+        self.roaming = Some(self.roaming.map_or(xid, |oldest| oldest.older(xid)));
+    }
 }

@@ -48,10 +48,13 @@ impl Judge {
             (horizon, must_freeze) = (multixact.horizon, multixact.must_freeze);
             xmax = multixact.updater.unwrap_or(Xid::INVALID);
             if !Mxid(xact.xmax).precedes(self.cutoffs.oldest.mxid) {
-                let found = &mut self.found;
-                found.roaming = Some(found.roaming.unwrap_or(horizon.xid).older(horizon.xid));
-                found.has_roamed |=
-                    !xmax.precedes(self.cutoffs.oldest.xid) && tuple.infomask2() & HOT_UPDATED == 0;
+                self.found.roam(horizon.xid);
+                self.found.has_roamed |= !xmax.precedes(self.cutoffs.oldest.xid);
+            }
+        } else if xact.xmax_only_locks() && xmax.is_normal() && !xact.has(XMAX_INVALID) {
+            // A transaction that updates its own version copies the locker without asking about it.
+            if xact.unfrozen_xmin().is_some_and(|xmin| !xmin.precedes(self.cutoffs.oldest.xid)) {
+                self.found.roam(xmax);
             }
         }
         horizon.include(xmax);

@@ -9,7 +9,6 @@ use crate::engine::team::shared_state::Approach;
 use crate::engine::team::totals::{RunTotals, ScanCounts};
 use crate::pg::index::Index;
 use crate::pg::runtime::inject;
-use crate::pg::stats::unreaped::Unreaped;
 use model::policy::past::{IndexNow, LastRun, Spread};
 use model::policy::search::{self, Prospect, Record, Tries};
 use model::policy::strategy::{self, Decision, Facts, Strategy};
@@ -37,7 +36,7 @@ pub(in crate::engine) fn lead_postponement(leader: &Leader) {
     };
     let is_due = plan.may_postpone() && (plan.would_write_twice() || is_forced);
     let after = is_due.then(after).flatten();
-    after.inspect(|_| Unreaped::of(plan.heap).set());
+    plan.unreaped.as_ref().filter(|_| after.is_some()).inspect(|hint| hint.set());
     leader.me.shared.control.postpones_after.set(after);
 }
 

@@ -71,7 +71,7 @@ pub fn finish(
         size,
         map: if unchanged { plan.reads.map } else { visibility_map::count(heap, 0..plan.pages) },
         has_index: plan.options.owns_transaction.then_some(!plan.indexes.is_empty()),
-        horizon: evidence::of_scanned(plan, totals).filter(|_| reached_end),
+        horizon: evidence::for_now(plan, totals).filter(|_| reached_end),
     };
     let relfrozenxid_advanced = relstats::write(heap, &statistics, plan.options.lock_wait);
     // Reporting resets the counts that bring autovacuum, which the rest of the table still needs.
@@ -82,7 +82,7 @@ pub fn finish(
     }
     Finished {
         relfrozenxid_advanced,
-        evidence: evidence::of_done(plan, totals),
+        evidence: evidence::for_later(plan, totals),
         truncation,
         ends_pass,
         last_run: saw_table.then(|| choose::remember(plan, totals, size.rows as u64)),

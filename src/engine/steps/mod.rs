@@ -5,7 +5,7 @@ pub mod choose;
 pub(super) mod finish;
 mod free_space;
 pub(super) mod freeze;
-mod horizon;
+pub(super) mod horizon;
 pub(super) mod indexes;
 pub(super) mod reap;
 pub(super) mod scan;

@@ -2,7 +2,6 @@
 //!
 //! Stands in for `lazy_scan_heap`.
 
-use super::horizon::second_look;
 use super::scanner::{Scanner, Work};
 use crate::engine::team::participant::Participant;
 use crate::engine::team::run::Leader;
@@ -60,9 +59,6 @@ pub fn lead(leader: &mut Leader) -> Scanned {
             Some(_) => {}
         }
     };
-    if scanned == Scanned::Everything {
-        second_look::lead(leader);
-    }
     inject::point("scan_done", leader.totals.index_rounds + 1);
     let (found, planned) = (leader.totals.scan_counts.pages, leader.plan.reads.to_scan);
     if scanned == Scanned::Everything && found != planned {

@@ -14,7 +14,6 @@ use crate::pg::process::watch::{Stop, Watch};
 use crate::pg::runtime::error::{Code, Error};
 use crate::pg::runtime::{inject, transaction};
 use crate::pg::stats::progress::Progress;
-use crate::pg::stats::unreaped::Unreaped;
 use model::Block;
 use model::layout::dead_set::DeadSet;
 use std::sync::atomic::Ordering::SeqCst;
@@ -216,7 +215,7 @@ impl Leader<'_> {
         let scan_counts = &mut self.totals.scan_counts;
         // A later round's Reap will not visit these pages.
         scan_counts.postponed_horizon.take().into_iter().for_each(|ids| scan_counts.include(ids));
-        Unreaped::of(self.plan.heap).clear();
+        self.plan.unreaped.as_ref().inspect(|hint| hint.clear());
         self.dead.clear();
         self.monitor.end_round();
         self.totals.done_to = self.totals.scanned_to;

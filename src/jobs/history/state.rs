@@ -184,8 +184,8 @@ impl State {
     pub fn learn(&mut self, report: &mut Report, window: Option<Pass>) {
         let past = &mut self.now.past;
         past.searches = std::mem::take(&mut report.searches);
-        // Only a pass over several windows has a use for it.
-        if window.is_some_and(|pass| pass.next_block > 0 || report.next_block.is_some()) {
+        // Only a heap that takes several runs has a use for it.
+        if report.outcome != Outcome::Done || window.is_some_and(|pass| pass.next_block > 0) {
             past.settling = report.settling;
         }
         if report.ends_pass && report.outcome == Outcome::Done {

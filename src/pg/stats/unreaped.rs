@@ -4,21 +4,26 @@
 //! have none. This is a hint. If it is wrong, one run writes its pages twice, or puts them off again.
 
 use crate::pg::heap::Heap;
-use once_cell::sync::Lazy;
+use crate::pg::runtime::transaction::attempt;
+use once_cell::sync::OnceCell;
 use pgrx::pg_sys;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-/// The server has room to spare for this little. Its name and size are the same in every release.
-static DIGESTS: Lazy<&[AtomicU32; 1024]> = Lazy::new(|| {
+type Digests = [AtomicU32; 1024];
+
+/// `None` if the server's spare memory is used up, as it is for good once the lock table has overflowed.
+static DIGESTS: OnceCell<Option<&Digests>> = OnceCell::new();
+
+/// Its name and size are the same in every release.
+fn attach() -> &'static Digests {
     /// `AddinShmemInitLock`, whose place is the same in every supported version.
     const INIT_LOCK: usize = 21;
-    let mut exists = false;
+    let (name, size, mut exists) = (c"vacuum_ext unreaped heaps", size_of::<Digests>(), false);
     // SAFETY: the memory is aligned and stays mapped. It is cleared once, under the lock.
     unsafe {
         let lock = &raw mut (*pg_sys::MainLWLockArray.add(INIT_LOCK)).lock;
         pg_sys::LWLockAcquire(lock, pg_sys::LWLockMode::LW_EXCLUSIVE);
-        let (name, size) = (c"vacuum_ext unreaped heaps", size_of::<[AtomicU32; 1024]>());
         let digests = pg_sys::ShmemInitStruct(name.as_ptr(), size, &mut exists);
         if !exists {
             digests.write_bytes(0, size);
@@ -26,15 +31,17 @@ static DIGESTS: Lazy<&[AtomicU32; 1024]> = Lazy::new(|| {
         pg_sys::LWLockRelease(lock);
         &*digests.cast()
     }
-});
+}
 
 pub struct Unreaped(&'static AtomicU32, u32);
 
 impl Unreaped {
-    pub fn of(heap: &Heap) -> Self {
+    /// Not for parallel mode.
+    pub fn of(heap: &Heap) -> Option<Self> {
+        let digests = (*DIGESTS.get_or_init(|| attempt(attach).ok()))?;
         let file = heap.read(crate::pg::compat::file_of).map(pg_sys::Oid::to_u32);
         let digest = BuildHasherDefault::<DefaultHasher>::new().hash_one(file);
-        Self(&DIGESTS[digest as usize % DIGESTS.len()], (digest >> 32) as u32 | 1)
+        Some(Self(&digests[digest as usize % digests.len()], (digest >> 32) as u32 | 1))
     }
 
     pub fn is_set(&self) -> bool {

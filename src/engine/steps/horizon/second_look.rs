@@ -1,4 +1,4 @@
-//! After a scan of the whole table, looks for old XIDs that an `UPDATE` has copied out of its sight.
+//! After the last round over the whole table, looks for old XIDs that an `UPDATE` has copied out of its sight.
 //!
 //! Core reads the map as it goes, and so meets a copy on a page that was frozen at its start. Our plan
 //! would skip that page. A copy clears the page's map bits, which only we could set again.
@@ -18,11 +18,13 @@ const BLOCKS_AT_ONCE: Block = 8 * model::layout::visibility_map::BLOCKS_PER_PAGE
 pub fn lead(leader: &mut Leader) {
     let (plan, me, watch) = (leader.plan, &leader.me, leader.watch);
     let has_settled = plan.settled.xid == plan.cutoffs.oldest.xid;
-    if has_settled || !plan.covers_table() || plan.reads.skipped_visible > 0 {
+    let has_seen_all = plan.covers_table() && leader.totals.scanned_to == plan.pages;
+    if has_settled || !has_seen_all || plan.reads.skipped_visible > 0 {
         return;
     }
-    // A row that left a page before Scan came may have landed on one that Scan had read.
-    let is_all_in_doubt = leader.totals.scan_counts.has_roamed;
+    // A row that left a page before Scan came may have landed on one that Scan had read. With
+    // workers that can be a later page, where core would meet it.
+    let is_all_in_doubt = leader.totals.scan_counts.has_roamed || leader.totals.workers > 0;
     let (started, pages) = (Instant::now(), me.heap.pages());
     let mut pruner = Pruner::new(me.heap, plan.cutoffs);
     leader.totals.has_looked_again = me.account(|step_counts| {
