@@ -1,4 +1,5 @@
 //! Vacuums and shrinks with random options, under writers, cancels, crashes and power losses, with a stock standby.
+//! Beside each round run the scenes of `staged`, and the shrinks of `replication`.
 //!
 //! | Variable | Meaning |
 //! |---|---|
@@ -6,17 +7,24 @@
 //! | `VACUUM_EXT_TORTURE_SEED` | Fixes what each actor tries. |
 
 mod choices;
+mod keys;
+mod lockers;
+mod replication;
 mod round;
+mod staged;
+mod totals;
 
 use std::env;
-use std::fmt;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use crate::support::Dice;
 use crate::support::{Cluster, Session};
 use choices::Table;
+use replication::Replication;
 use round::Round;
+use totals::Totals;
 
 const SETTINGS: &[&str] = &[
     "wal_consistency_checking = 'all'",
@@ -46,51 +54,6 @@ const LARGE: &[Table] = &[("large", 200), ("trees", 1200)];
 const LARGE_EVERY: u64 = 25;
 const REPORT_EVERY: Duration = Duration::from_secs(60);
 
-#[derive(Default)]
-struct Totals {
-    rounds: AtomicU64,
-    crashes: AtomicU64,
-    /// Among the crashes.
-    power_losses: AtomicU64,
-    lost_sectors: AtomicU64,
-    standby_crashes: AtomicU64,
-    /// Calls that returned without an error.
-    vacuums: AtomicU64,
-    jobs: AtomicU64,
-    /// Those that moved rows.
-    shrinks: AtomicU64,
-    interrupted: AtomicU64,
-    // These six come from reports, which only `vacuum` returns.
-    stopped: AtomicU64,
-    several_passes: AtomicU64,
-    truncated: AtomicU64,
-    searched: AtomicU64,
-    fell_short: AtomicU64,
-    postponed: AtomicU64,
-    /// What each writer has been told is committed.
-    commits: [AtomicU64; WRITERS],
-}
-
-impl fmt::Display for Totals {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Totals { rounds, crashes, standby_crashes, vacuums, jobs, interrupted, .. } = self;
-        let Totals { stopped, several_passes, truncated, commits, shrinks, .. } = self;
-        let Totals { searched, fell_short, postponed, power_losses, lost_sectors, .. } = self;
-        let commits: u64 = commits.iter().map(|count| count.load(SeqCst)).sum();
-        write!(
-            f,
-            "{rounds:?} rounds, {crashes:?} crashes ({power_losses:?} of them power losses, which \
-             undid {lost_sectors:?} sectors), {vacuums:?} vacuums \
-             (at least {stopped:?} stopped early, {several_passes:?} with several index passes, \
-             {truncated:?} truncating, {searched:?} with a search that succeeded, \
-             {fell_short:?} with one that fell short, {postponed:?} pruning in Reap), \
-             {jobs:?} maintain jobs, {shrinks:?} shrinks that moved rows, \
-             {interrupted:?} more cancelled or ended, \
-             {standby_crashes:?} standby crashes, {commits} commits"
-        )
-    }
-}
-
 fn number(variable: &str, default: u64) -> u64 {
     let parse = |text: String| text.parse().unwrap_or_else(|_| panic!("{variable} is no number"));
     env::var(variable).map_or(default, parse)
@@ -102,6 +65,10 @@ fn writers_vacuums_and_crashes_lose_no_row() {
     let seed = number("VACUUM_EXT_TORTURE_SEED", 1);
 
     let mut primary = Cluster::with_power_switch(SETTINGS);
+    primary.connect().try_run(include_str!("multixacts.sql")).unwrap();
+    let copy = format!("CREATE DATABASE {} TEMPLATE postgres STRATEGY file_copy", staged::DATABASE);
+    primary.connect_to("template1", "postgres").run(&copy);
+    staged::connect(&primary).try_run(include_str!("staged.sql")).unwrap();
     let db = primary.connect();
     db.try_run(include_str!("schema.sql")).unwrap();
     db.run("SET wal_consistency_checking = ''");
@@ -112,6 +79,7 @@ fn writers_vacuums_and_crashes_lose_no_row() {
         ));
     }
     let mut standby = primary.stock_standby(STANDBY_SETTINGS);
+    let replication = Replication::start();
 
     let (totals, mut dice) = (&Totals::default(), Dice::new(seed));
     let (start, mut reported) = (Instant::now(), Instant::now());
@@ -120,8 +88,11 @@ fn writers_vacuums_and_crashes_lose_no_row() {
         if tables == LARGE {
             primary.connect().run("CALL fill_large()");
         }
-        Round { seed: (seed, round), tables, totals, state: Default::default() }
-            .play(&mut primary, &standby);
+        let actors = Round { seed: (seed, round), tables, totals, state: Default::default() };
+        thread::scope(|scope| {
+            scope.spawn(|| replication.play(actors.seed, totals, || !actors.is_over()));
+            actors.play(&mut primary, &standby);
+        });
         if dice.one_in(8) {
             standby.crash();
             totals.standby_crashes.fetch_add(1, SeqCst);
@@ -133,6 +104,9 @@ fn writers_vacuums_and_crashes_lose_no_row() {
         // The standby goes first: the primary's checks prune pages, and it would replay that.
         let [theirs, ours] = [&replica, &db].map(|db| check(db, tables, round));
         assert_eq!(ours, theirs, "round {round}: the standby has other rows");
+        let [theirs, ours] =
+            [&standby, &primary].map(|it| check_staged(&staged::connect(it), round));
+        assert_eq!(ours, theirs, "round {round}: the standby has other rows in the staged tables");
         if tables == LARGE {
             db.run("TRUNCATE large; UPDATE ledger SET rows = 0, amount = 0 WHERE name = 'large'");
         }
@@ -140,14 +114,7 @@ fn writers_vacuums_and_crashes_lose_no_row() {
         replica.run("CHECKPOINT");
 
         totals.rounds.store(round, SeqCst);
-        let paths = [
-            &totals.searched,
-            &totals.fell_short,
-            &totals.postponed,
-            &totals.lost_sectors,
-            &totals.shrinks,
-        ];
-        let has_covered = paths.iter().all(|count| count.load(SeqCst) > 0);
+        let has_covered = totals.has_taken_every_path();
         assert!(has_covered || round < 40, "a path has not been taken: {totals}");
         if start.elapsed() >= duration && has_covered {
             break;
@@ -158,6 +125,7 @@ fn writers_vacuums_and_crashes_lose_no_row() {
         }
     }
     fail_over(&mut primary, &standby, totals);
+    replication.finish();
     // Dropping a cluster searches its log for failed assertions and inconsistent pages.
     drop((primary, standby));
     assert!(totals.vacuums.load(SeqCst) > totals.interrupted.load(SeqCst), "{totals}");
@@ -176,6 +144,9 @@ fn fail_over(primary: &mut Cluster, standby: &Cluster, totals: &Totals) {
         db.assert_sound(table);
     }
     check(&db, TABLES, totals.rounds.load(SeqCst));
+    let db = staged::connect(standby);
+    db.run(&format!("VACUUM FREEZE {}", staged::TABLES.join(", ")));
+    check_staged(&db, totals.rounds.load(SeqCst));
 }
 
 /// A commit that was acknowledged has lasted. One more may have been under way.
@@ -191,9 +162,10 @@ fn check_commits(db: &Session, totals: &Totals) {
 fn check(db: &Session, tables: &[Table], round: u64) -> Vec<String> {
     let mut names: Vec<_> = tables.iter().map(|(name, _)| *name).chain(["ledger"]).collect();
     names.dedup();
-    let server = if db.is("SELECT pg_is_in_recovery()") { "standby" } else { "primary" };
-    let digest = |table: &str| {
+    let when = when(db, round);
+    let check = |table: &str| {
         let mut findings = db.damage(table);
+        findings.extend(db.column(&lockers::old_updaters(table)));
         if table != "ledger" {
             findings.extend(db.column(&format!("SELECT imbalance('{table}')")));
         }
@@ -202,8 +174,29 @@ fn check(db: &Session, tables: &[Table], round: u64) -> Vec<String> {
             findings.extend(db.column("SELECT oracle.wrong_answers('methods')"));
         }
         findings.truncate(12);
-        assert!(findings.is_empty(), "round {round}, on the {server}: {findings:#?}");
-        db.text(&format!("SELECT sum(hashtext((ctid, t)::text)) FROM {table} t"))
+        assert!(findings.is_empty(), "{when}: {findings:#?}");
+        digest(db, table)
     };
-    names.into_iter().map(digest).collect()
+    names.into_iter().map(check).collect()
+}
+
+/// The same, for the tables of the staged scenes.
+fn check_staged(db: &Session, round: u64) -> [String; 4] {
+    let when = when(db, round);
+    for table in [lockers::IN_RUN, lockers::BETWEEN_WINDOWS] {
+        lockers::assert_no_old_updaters(table, &db.rows(&lockers::old_updaters(table)), &when);
+    }
+    let mut findings = db.column("SELECT wrong_rows()");
+    findings.extend(staged::TABLES.iter().flat_map(|table| db.damage(table)).take(12));
+    assert!(findings.is_empty(), "{when}: {findings:#?}");
+    staged::TABLES.map(|table| digest(db, table))
+}
+
+fn when(db: &Session, round: u64) -> String {
+    let server = if db.is("SELECT pg_is_in_recovery()") { "standby" } else { "primary" };
+    format!("round {round}, on the {server}")
+}
+
+fn digest(db: &Session, table: &str) -> String {
+    db.text(&format!("SELECT sum(hashtext((ctid, t)::text)) FROM {table} t"))
 }

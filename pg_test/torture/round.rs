@@ -6,6 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use super::choices::{self, Table};
+use super::staged::Scene;
 use super::{Totals, WRITERS};
 use crate::support::Dice;
 use crate::support::{Cluster, Message, Row, Session, wait_for};
@@ -13,6 +14,8 @@ use crate::support::{Cluster, Message, Row, Session, wait_for};
 const VACUUMS: u64 = 32;
 /// Writers earn their turns from the vacuums. That bounds a round's WAL on any machine.
 const WRITES_PER_VACUUM: u64 = 3;
+/// And so do the staged scenes.
+const VACUUMS_PER_SCENE: u64 = 2;
 
 const CANCELLED: &str = "57014";
 const TERMINATED: &str = "57P01";
@@ -34,6 +37,7 @@ pub struct Round<'a> {
 pub struct State {
     vacuums: AtomicU64,
     writes: AtomicU64,
+    scenes: AtomicU64,
     /// The crash may come at any moment. Locked while somebody connects.
     doomed: Mutex<bool>,
     over: AtomicBool,
@@ -51,10 +55,12 @@ impl Drop for Curtain<'_> {
 impl Round<'_> {
     /// Returns when the primary has recovered.
     pub fn play(&self, primary: &mut Cluster, standby: &Cluster) {
+        let _curtain = Curtain(&self.state.over);
         let db = primary.connect();
         let writers = [(); WRITERS].map(|()| db.another());
         let [first, second, reader, killer] = [(); 4].map(|()| db.another());
         let readers = [reader, standby.connect()];
+        let scene = Scene::new(self, primary);
         thread::scope(|scope| {
             let _curtain = Curtain(&self.state.over);
             for (number, db) in writers.into_iter().enumerate() {
@@ -66,6 +72,7 @@ impl Round<'_> {
             for (number, mut db) in readers.into_iter().enumerate() {
                 scope.spawn(move || self.act(("reader", number), |d| self.read(d, &mut db)));
             }
+            scope.spawn(move || self.act(("scenes", 0), |d| self.stage(d, &scene)));
             let mut dice = Dice::new(self.seed);
             while self.state.vacuums.load(SeqCst) < VACUUMS && self.await_vacuums(3) {
                 self.disturb(&mut dice, &db);
@@ -83,6 +90,10 @@ impl Round<'_> {
             }
         });
         self.totals.crashes.fetch_add(1, SeqCst);
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.state.over.load(SeqCst)
     }
 
     /// Repeats `step` until it finds that the server has crashed.
@@ -108,7 +119,7 @@ impl Round<'_> {
     }
 
     /// Fails the test unless the error is `expected`. `None` if it is the crash's doing.
-    fn excuse(&self, sql: &str, error: &Message, expected: bool) -> Option<()> {
+    pub fn excuse(&self, sql: &str, error: &Message, expected: bool) -> Option<()> {
         // A leader may see its worker die before the postmaster does.
         let is_crash = [LOST, TERMINATED, "57P02", "55000"].contains(&&*error.code);
         if is_crash && *self.state.doomed.lock().unwrap() {
@@ -118,9 +129,21 @@ impl Round<'_> {
         Some(())
     }
 
-    fn reconnect(&self, db: &mut Session) -> Option<()> {
+    /// Does what needs a live server, unless the crash may have come.
+    pub fn before_crash(&self, action: impl FnOnce()) -> Option<()> {
         let doomed = self.state.doomed.lock().unwrap();
-        (!*doomed).then(|| *db = db.another())
+        (!*doomed).then(action)
+    }
+
+    fn reconnect(&self, db: &mut Session) -> Option<()> {
+        self.before_crash(|| *db = db.another())
+    }
+
+    fn stage(&self, dice: &mut Dice, scene: &Scene) -> Option<()> {
+        let State { scenes, vacuums, .. } = &self.state;
+        let turn = scenes.fetch_add(1, SeqCst) * VACUUMS_PER_SCENE;
+        self.await_that("a scene's turn", || turn <= vacuums.load(SeqCst)).then_some(())?;
+        scene.play(dice)
     }
 
     fn write(&self, dice: &mut Dice, db: &Session, writer: usize) -> Option<()> {
@@ -185,11 +208,7 @@ impl Round<'_> {
             // A job may find nothing due.
             Ok(_) if sql.contains("maintain") => _ = self.totals.jobs.fetch_add(1, SeqCst),
             Ok(_) if sql.contains("shrink") => {
-                let has_moved = |notice: &Message| {
-                    notice.message.contains("rows moved")
-                        && !notice.message.contains("rows moved: 0,")
-                };
-                self.totals.shrinks.fetch_add(db.notices().iter().any(has_moved).into(), SeqCst);
+                self.totals.shrinks.fetch_add(has_moved_rows(db).into(), SeqCst);
             }
             Ok(reports) => self.count(&reports),
             Err(error) => {
@@ -234,6 +253,7 @@ impl Round<'_> {
             format!(
                 "SELECT pg_{function}_backend(pid) FROM pg_stat_activity
                  WHERE query ~ '^(CALL|SELECT . FROM) vacuum_ext|^VACUUM' AND state = 'active'
+                   AND datname = current_database()
                  ORDER BY random() LIMIT 1"
             )
         };
@@ -258,6 +278,12 @@ impl Round<'_> {
                 .is_err_and(|error| self.excuse(&sql, &error, gave_way(&error)).is_none())
         })
     }
+}
+
+/// By the notices of the session's last shrink.
+pub fn has_moved_rows(db: &Session) -> bool {
+    let says_so = |text: &str| text.contains("rows moved") && !text.contains("rows moved: 0,");
+    db.notices().iter().any(|notice| says_so(&notice.message))
 }
 
 /// Another session's shrink rebuilds an index, and waits for the snapshot of this `SELECT`.
