@@ -29,20 +29,26 @@ struct Lockers<'a> {
 pub fn run(scene: &Scene, dice: &mut Dice) -> Option<()> {
     let mut lockers = Lockers { scene, table: IN_RUN, rows: Vec::new() };
     lockers.churn(dice, true)?;
-    // With no minimum age nothing else holds `relfrozenxid` back. `freeze` would forbid postponing.
-    let age = dice.pick(&[0, 0, 0, 0, 50_000_000]);
+    // Each of these closes the race, so a run has one at most: young rows or the caller's snapshot
+    // hold `relfrozenxid` back, and `freeze` forbids postponing.
+    let (mut age, mut call, mut freeze) = (0, "CALL vacuum_ext.run", false);
+    let mut switches = "postpone_all=on";
+    match dice.below(16) {
+        0 => age = 50_000_000,
+        1 => call = "SELECT vacuum_ext.vacuum",
+        2 => freeze = true,
+        3 => switches = "",
+        _ => {}
+    }
     scene.ask(&scene.caller, &format!("SET vacuum_freeze_min_age = {age}"))?;
-    let call =
-        dice.pick(&["CALL vacuum_ext.run", "CALL vacuum_ext.run", "SELECT vacuum_ext.vacuum"]);
-    let (workers, freeze) = (dice.pick(&[0, 0, 0, 1]), dice.one_in(8));
+    let workers = dice.pick(&[0, 0, 0, 1]);
     let sql = format!(
         "{call}('{IN_RUN}', strategy => 'complete', workers => {workers}, \"freeze\" => {freeze},
              truncate => false)"
     );
-    let mut points = vec![dice.pick(BEFORE_REAP), dice.pick(OTHER_POINTS)];
-    points.retain(|_| !dice.one_in(5));
-    let switches = if dice.one_in(8) { "" } else { "postpone_all=on" };
-    lockers.attend(dice, &sql, &points, switches)?;
+    let points = [dice.pick(OTHER_POINTS), dice.pick(BEFORE_REAP)];
+    let points = &points[..if dice.one_in(8) { 1 } else { 2 }];
+    lockers.attend(dice, &sql, points, switches)?;
     lockers.end(dice)
 }
 
@@ -128,7 +134,7 @@ impl Lockers<'_> {
     fn window(&self, dice: &mut Dice, stop: u64) -> Option<bool> {
         let Lockers { scene, table, .. } = self;
         // With indexes to do, a window that stops in Scan leaves its blocks to be done again.
-        let strategy = dice.pick(&["heap_only", "heap_only", "heap_only", "auto"]);
+        let strategy = if dice.one_in(8) { "auto" } else { "heap_only" };
         let sql = format!(
             "CALL vacuum_ext.maintain('10min', '{{{table}}}', strategy => '{strategy}',
                  \"freeze\" => true, truncate => false, workers => 0, and_analyze => false)"
