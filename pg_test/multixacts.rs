@@ -241,6 +241,7 @@ fn the_manual_finds_and_mends_a_relfrozenxid_that_has_gone_too_far() {
     let (find, mend) = (scripts.next().unwrap(), scripts.next().unwrap());
     let scene = Scene::new(None, "SELECT");
     scene.move_row();
+    scene.db.run("VACUUM t");
     scene.locker.run("COMMIT");
     let (db, passed) = (&scene.db, scene.aborted + 1);
     db.run(&format!("UPDATE pg_class SET relfrozenxid = '{passed}' WHERE relname = 't'"));

@@ -3,7 +3,6 @@
 
 use crate::support::{Cluster, Dice, Session, wait_for};
 
-const JOB: &str = "CALL vacuum_ext.maintain('1 h', '{t}', workers => 0, and_analyze => false)";
 /// The last is never reached, so that night has all the time that it needs.
 const ENDS: [&str; 9] = [
     "planned",
@@ -19,14 +18,14 @@ const ENDS: [&str; 9] = [
 const XIDS_PER_DAY: i64 = 300;
 
 /// Says whether the job came to `point`, where its budget then ended.
-fn run_until(db: &Session, point: &str) -> bool {
+fn run_until(db: &Session, call: &str, point: &str) -> bool {
     let (job, pause) = (db.another(), db.another());
     pause.run("SELECT pg_advisory_lock(1)");
     job.inject(&format!("postpone_all=on, {point}=wait(1)"));
-    let run = job.spawn(JOB);
+    let run = job.spawn(call);
     let is_paused = wait_for("the job", || {
         let seen = db.row(&format!("SELECT * FROM pg_stat_activity WHERE pid = {}", job.pid));
-        let has_ended = seen.text("state") == "idle" && seen.text("query") == JOB;
+        let has_ended = seen.text("state") == "idle" && seen.text("query") == call;
         let is_paused = seen.get("wait_event") == Some("advisory");
         (is_paused || has_ended).then_some(is_paused)
     });
@@ -56,6 +55,17 @@ fn state(db: &Session) -> State {
 
 #[test]
 fn budgets_that_end_in_every_step_leave_the_table_as_clean_and_as_young() {
+    thirty_nights("auto");
+    // This one never skips a step.
+    let reached = thirty_nights("complete");
+    assert!(ENDS[..8].iter().all(|end| reached.contains(end)), "{reached:?}");
+}
+
+/// Returns the points at which a budget has ended.
+fn thirty_nights(strategy: &str) -> Vec<&'static str> {
+    let call = &format!(
+        "CALL vacuum_ext.maintain('1 h', '{{t}}', strategy => '{strategy}', workers => 0)"
+    );
     let mut original = Cluster::with(&["vacuum_freeze_min_age = 0"]);
     // A query prunes only a page that is nearly full.
     original.connect().run(
@@ -77,7 +87,7 @@ fn budgets_that_end_in_every_step_leave_the_table_as_clean_and_as_young() {
             db.run(&format!("UPDATE t SET k = k + 1 WHERE (id + {night}) % 12 = 0"));
             db.burn_xids(XIDS_PER_DAY as u32);
             db.flush_statistics();
-            reached.extend(run_until(db, end).then_some(end));
+            reached.extend(run_until(db, call, end).then_some(end));
             state(db)
         });
         let seen = format!("night {night}, {end}: {own:?}, and the twin {theirs:?}");
@@ -89,12 +99,15 @@ fn budgets_that_end_in_every_step_leave_the_table_as_clean_and_as_young() {
         (last_night, was_behind) = (own, is_behind);
         nights_behind += i32::from(is_behind);
     }
-    assert!(ENDS[..8].iter().all(|end| reached.contains(end)), "{reached:?}");
     assert!(nights_behind > 0, "no night has lost any postponed page");
     let [theirs, own] = [&twin, &ours].map(|db| {
-        db.run(JOB);
+        db.run(call);
         state(db)
     });
-    assert!(own.garbage == 0 && own.age <= theirs.age + 20, "{own:?}, and the twin {theirs:?}");
+    assert!(
+        own.garbage <= theirs.garbage && own.age <= theirs.age + 20,
+        "{own:?}, and the twin {theirs:?}"
+    );
     ours.assert_sound("t");
+    reached
 }

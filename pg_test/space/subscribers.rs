@@ -225,3 +225,24 @@ fn a_publication_that_forbids_updates_is_refused_and_gets_another_remedy() {
     db.rows(&remedy(&db, "t"));
     assert_eq!(db.pages("t"), 60);
 }
+
+#[test]
+fn no_index_is_replaced_while_an_apply_worker_may_be_using_it() {
+    let script = "CREATE TABLE t AS SELECT generate_series(1, 6000) id;
+        CREATE INDEX ids ON t (id) WITH (fillfactor = 10); ALTER INDEX ids RESET (fillfactor);
+        SELECT pg_replication_origin_create('pgl_node')";
+    let (_cluster, db) = start(&[], &[script]);
+    let (worker, watcher, pause) = (db.another(), db.another(), db.pause_at("shrink_swap"));
+    let (file, run) = (db.file("ids"), db.spawn(SHRINK));
+    pause.reached();
+    worker.run("BEGIN; LOCK t IN ROW EXCLUSIVE MODE");
+    pause.release();
+    watcher.wait_until(&format!(
+        "SELECT wait_event IN ('relation', 'virtualxid', 'Extension') FROM pg_stat_activity WHERE pid = {}",
+        db.pid
+    ));
+    assert_eq!(watcher.file("ids"), file, "the index was replaced under the worker");
+    worker.run("COMMIT");
+    run.rows();
+    assert_ne!(db.file("ids"), file);
+}

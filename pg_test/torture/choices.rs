@@ -36,6 +36,7 @@ const SHRINK_POINTS: &[&str] = &[
     "shrink_emptied",
     "shrink_truncate",
     "shrink_rebuild",
+    "shrink_swap",
 ];
 
 /// Each argument is given once in so many runs, with one of its values.
@@ -97,7 +98,7 @@ fn shrink(dice: &mut Dice, table: &str) -> String {
     let (reindex, yields) = (dice.one_in(3), dice.one_in(3));
     format!(
         "CALL vacuum_ext.shrink('{table}', reindex => {reindex}, time_budget => '{budget}',
-             workers => {workers}, yield_to_locks => {yields})"
+             workers => {workers}, yield_to_locks => {yields}, keep_order => false)"
     )
 }
 

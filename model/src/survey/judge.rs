@@ -47,17 +47,9 @@ impl Judge {
             let multixact = server.multixact(tuple, &self.cutoffs);
             (horizon, must_freeze) = (multixact.horizon, multixact.must_freeze);
             xmax = multixact.updater.unwrap_or(Xid::INVALID);
-            if !Mxid(xact.xmax).precedes(self.cutoffs.oldest.mxid) {
-                self.found.roam(horizon.xid);
-                self.found.has_roamed |= !xmax.precedes(self.cutoffs.oldest.xid);
-            }
-        } else if xact.xmax_only_locks() && xmax.is_normal() && !xact.has(XMAX_INVALID) {
-            // A transaction that updates its own version copies the locker without asking about it.
-            if xact.unfrozen_xmin().is_some_and(|xmin| !xmin.precedes(self.cutoffs.oldest.xid)) {
-                self.found.roam(xmax);
-            }
         }
         horizon.include(xmax);
+        let xmax_age = horizon.xid;
         horizon.include(xact.unfrozen_xmin().unwrap_or(Xid::INVALID));
 
         let inserter = inserter_status(xact, server, &mut verdict.hint);
@@ -90,6 +82,17 @@ impl Judge {
         if let Some(xvac) = tuple.mover() {
             horizon.include(xvac);
             found.odd = true;
+        }
+        if xact.has(XMAX_IS_MULTI) {
+            if !Mxid(xact.xmax).precedes(cutoffs.oldest.mxid) {
+                found.roam(xmax_age);
+                found.has_roamed |= !xmax.precedes(cutoffs.oldest.xid);
+            }
+        } else if xact.xmax_only_locks() && xmax.is_normal() && !xact.has(XMAX_INVALID) {
+            // A transaction that updates its own version copies the locker without asking about it.
+            if xact.unfrozen_xmin().is_some_and(|xmin| !xmin.precedes(cutoffs.oldest.xid)) {
+                found.roam(xmax_age);
+            }
         }
         found.has_rows = true;
         found.has_xmax |= xact.xmax != 0;
