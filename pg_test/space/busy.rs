@@ -216,3 +216,20 @@ fn a_termination_is_recorded_for_each_partition_that_is_halfway() {
          FROM vacuum_ext.history WHERE outcome = 'failed' AND relation ~ '^public'",
     );
 }
+
+#[test]
+fn a_key_is_rebuilt_beside_writers_that_overlap() {
+    let (_cluster, db) = start(&[], &[SPARSE, "CALL vacuum_ext.shrink('t', reindex => false)"]);
+    let write = |db: &Session| {
+        db.run("SELECT pg_advisory_lock(1), pg_sleep(0.1), pg_advisory_unlock(1)");
+        db.rows(
+            "BEGIN; SET LOCAL lock_timeout = '1s'; LOCK t IN ROW EXCLUSIVE MODE;
+             SELECT pg_sleep(0.4); COMMIT",
+        );
+    };
+    beside(&db, &[&write, &write, &write, &write], || {
+        db.wait_until("SELECT count(*) > 1 FROM pg_locks WHERE relation = 't'::regclass");
+        db.run(SHRINK);
+    });
+    assert!(db.pages("t_pkey") < 12, "{:#?}", warnings(&db));
+}

@@ -4,6 +4,7 @@ use crate::inspect::read_pages;
 use crate::pg::heap::Heap;
 use crate::pg::heap::columns::Columns;
 use crate::pg::heap::xact_log::XactLog;
+use crate::pg::process::server::Server;
 use crate::pg::stats::aging;
 use crate::pg::storage::buffer::{Locked, Shared};
 use model::Block;
@@ -47,6 +48,7 @@ pub fn measure(heap: &Heap, sampling: Sampling) -> HeapSize {
     let (pages, mut columns) = (heap.pages(), Columns::of(heap));
     let [mut rewritten, mut packed] = [(); 2].map(|()| Packing::new(heap.fillfactor()));
     let (mut size, mut stratum_end) = (HeapSize { pages, ..HeapSize::default() }, 0);
+    let logs_hints = Server::now().logs_hints;
     let (mut toasted, mut dropped, mut strata) = (0.0, 0.0, Vec::new());
     survey_pages(heap, Candidates::all(pages).draw(sampling), |page, survey, weight| {
         let found = &survey.found;
@@ -56,7 +58,7 @@ pub fn measure(heap: &Heap, sampling: Sampling) -> HeapSize {
         let dead = found.tuples - found.live + survey.stubs.len() as u32;
         size.dead += f64::from(dead) * f64::from(weight);
         size.dirty_pages += if dead > 0 { f64::from(weight) } else { 0.0 };
-        let is_imaged = found.unhinted > 0 && page.would_log_hints();
+        let is_imaged = found.unhinted > 0 && logs_hints;
         size.hint_images += if is_imaged { f64::from(weight) } else { 0.0 };
         strata.extend((found.live > 0).then_some((stratum_end, weight, found.live)));
         for (offset, item) in live_rows(page.page(), survey) {

@@ -15,6 +15,8 @@ pub struct Server {
     pub shared_buffers_kb: u64,
     pub max_wal_kb: u64,
     pub writes_page_images: bool,
+    /// Whether a hint bit can cost such an image.
+    pub logs_hints: bool,
     /// Whether `old_snapshot_threshold` is on.
     pub snapshots_can_expire: bool,
     /// `None` unless somebody has set it.
@@ -38,6 +40,8 @@ impl Server {
                 shared_buffers_kb: pg_sys::NBuffers as u64 * 8,
                 max_wal_kb: pg_sys::max_wal_size_mb as u64 * 1024,
                 writes_page_images: pg_sys::fullPageWrites,
+                logs_hints: pg_sys::fullPageWrites
+                    && (pg_sys::DataChecksumsEnabled() || pg_sys::wal_log_hints),
                 snapshots_can_expire: compat::snapshots_can_expire(),
                 ring_kb: compat::configured_ring_kilobytes(),
                 rate: Rate {

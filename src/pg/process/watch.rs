@@ -83,7 +83,8 @@ impl State {
     fn find_waiter(&self) -> Option<i32> {
         // SAFETY: the array of processes stays mapped, and each field is one aligned word.
         proc_array::entries().find_map(|process| unsafe {
-            let tag = proc_array::awaited_lock(process)?;
+            // A rebuild queues for its own table.
+            let tag = proc_array::awaited_lock(process).filter(|_| process != pg_sys::MyProc)?;
             let mode = (&raw const (*process).waitLockMode).read_volatile();
             let flags = (&raw const (*process).statusFlags).read_volatile();
             let is_ours = u32::from(tag.locktag_type) == pg_sys::LockTagType::LOCKTAG_RELATION

@@ -190,15 +190,6 @@ impl<Mode> Locked<'_, Mode> {
         unsafe { pg_sys::PageGetHeapFreeSpace(self.raw_page()) }
     }
 
-    /// Whether to dirty the page for hint bits would write its image, if its relation is logged.
-    pub fn would_log_hints(&self) -> bool {
-        // SAFETY: reads settings, and the LSN of a locked page.
-        unsafe {
-            (pg_sys::DataChecksumsEnabled() || pg_sys::wal_log_hints)
-                && pg_sys::BufferGetLSNAtomic(self.buffer()) <= pg_sys::GetRedoRecPtr()
-        }
-    }
-
     pub fn malformed(&self, relation: &Relation, Malformed(why): Malformed) -> ! {
         Error::corrupt(format!("block {} of {} is corrupt: {why}", self.block(), relation.name()))
             .raise()

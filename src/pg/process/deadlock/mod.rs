@@ -9,8 +9,8 @@
 //! ticks as fast as it can while such a look is near.
 
 mod wait_log;
+mod waits;
 
-use super::proc_array;
 use super::throttle::{Awaiting, nap};
 use crate::pg::compat;
 use crate::pg::runtime::ffi;
@@ -18,6 +18,7 @@ use once_cell::sync::Lazy;
 use pgrx::pg_sys::{self, TimestampTz};
 use std::sync::atomic::{AtomicI32, AtomicI64, Ordering::Relaxed};
 use std::time::Duration;
+use waits::{Wait, waits};
 
 /// How often the timer looks at the waits.
 #[derive(Clone, Copy)]
@@ -78,32 +79,6 @@ pub(in crate::pg) fn let_others_look_first() {
     if waits().any(|wait| is_imminent(&wait) && unsafe { compat::holds_lock(&wait.lock) }) {
         nap(TOO_SOON * 2, Awaiting::Neighbour);
     }
-}
-
-struct Wait {
-    is_ours: bool,
-    lock: pg_sys::LOCKTAG,
-    since: TimestampTz,
-}
-
-impl Wait {
-    /// How long ago the server looked for a deadlock. Negative if that is still to come.
-    fn overdue_us(&self) -> i64 {
-        // SAFETY: reads the clock and a setting.
-        unsafe {
-            ffi::GetCurrentTimestamp() - self.since - i64::from(pg_sys::DeadlockTimeout) * 1000
-        }
-    }
-}
-
-/// Takes no lock, as a signal handler may not. A torn reading is put right at the next tick.
-fn waits() -> impl Iterator<Item = Wait> {
-    // SAFETY: the array of processes stays mapped, and each field is one aligned word.
-    proc_array::entries().filter_map(|process| unsafe {
-        let lock = proc_array::awaited_lock(process)?;
-        let since = (&raw const (*process).waitStart.value).read_volatile().cast_signed();
-        (since != 0).then_some(Wait { is_ours: process == pg_sys::MyProc, lock, since })
-    })
 }
 
 /// Fast ticks cut the throttle's sleeps short, and busy servers always have waits for rows. So

@@ -3,6 +3,7 @@
 //! Once it has looked for a deadlock, `ProcSleep` logs that it is still waiting whenever it wakes.
 //! Our timer has it look early, and wakes it a hundred times a second.
 
+use super::waits::waits;
 use pgrx::pg_sys::{self, TimestampTz, emit_log_hook_type};
 use std::cell::Cell;
 use std::ffi::CStr;
@@ -49,7 +50,7 @@ unsafe extern "C-unwind" fn filter(report: *mut pg_sys::ErrorData) {
         let text = (*report).message_id.as_ref().map(|text| CStr::from_ptr(text).to_bytes());
         let says = |start: &[u8]| text.is_some_and(|text| text.starts_with(start));
         let is_news = if says(b"process %d still waiting for") {
-            let ours = super::waits().find(|wait| wait.is_ours && wait.overdue_us() >= 0);
+            let ours = waits().find(|wait| wait.is_ours && wait.overdue_us() >= 0);
             ours.is_some_and(|wait| LOGGED.replace(Some(wait.since)) != Some(wait.since))
         } else {
             !says(b"process %d acquired") || LOGGED.take().is_some()
