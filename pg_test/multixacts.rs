@@ -36,22 +36,29 @@ impl Scene {
     fn move_row(&self) {
         let moved = "UPDATE t SET pad = repeat('x', 7000) WHERE id = 8000 RETURNING ctid";
         assert!(!self.locker.another().text(moved).starts_with("(199,"));
+        assert_eq!(self.carriers(), 1, "the multixact was not copied");
     }
 
     fn frozenxid(&self) -> i64 {
         self.db.class("t", "relfrozenxid").parse().unwrap()
     }
 
-    #[track_caller]
-    fn assert_held(&self, when: &str) {
-        let carriers = self.db.int(&format!(
+    /// The tuples that have the aborted updater in their multixact.
+    fn carriers(&self) -> i64 {
+        self.locker.another().int(&format!(
             "SELECT count(*) FROM generate_series(0, oracle.pages('t') - 1) block,
-                 heap_page_items(get_raw_page('t', block)) WHERE CASE WHEN t_infomask & 4096 > 0 THEN EXISTS (
+                 heap_page_items(get_raw_page('t', block))
+             WHERE CASE WHEN t_infomask & 4096 > 0 THEN EXISTS (
                  SELECT FROM pg_get_multixact_members(t_xmax) WHERE xid = '{}' AND mode ~ 'upd') END",
             self.aborted
-        ));
-        assert!(carriers > 0, "{when}: the multixact was not copied");
-        assert!(self.frozenxid() <= self.aborted, "{when}: relfrozenxid has passed the updater");
+        ))
+    }
+
+    /// A later run may have frozen the copy, once the locker has ended.
+    #[track_caller]
+    fn assert_held(&self, when: &str) {
+        let is_held = self.frozenxid() <= self.aborted || self.carriers() == 0;
+        assert!(is_held, "{when}: relfrozenxid has passed the updater");
     }
 
     fn finish(self) {
@@ -177,15 +184,13 @@ fn a_move_between_two_windows_keeps_relfrozenxid_back() {
         db.run_late_at("scan_page@100", WINDOW);
         let moved =
             "UPDATE t SET pad = repeat('x', 7000) WHERE id = 8000 RETURNING ctid < '(64,0)'";
-        assert!(db.another().is(moved));
+        assert!(db.another().is(moved) && scene.carriers() == 1);
         if locker_ends_first {
             scene.locker.run("COMMIT");
         }
         db.run(&WINDOW.replace("'1 h'", "NULL"));
         assert!(db.is("SELECT bool_or(reason ~ 'went on from block') FROM vacuum_ext.history"));
-        if scene.frozenxid() > scene.aborted || !locker_ends_first {
-            scene.assert_held("between windows");
-        }
+        scene.assert_held("between windows");
         scene.finish();
     }
 }

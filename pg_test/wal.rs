@@ -260,7 +260,7 @@ fn a_power_loss_tears_pages_that_have_no_image_in_the_wal() {
 fn freezing_a_page_does_not_end_a_standby_cursor_on_it() {
     let primary = Cluster::start();
     let db = primary.connect();
-    db.run("CREATE TABLE t AS SELECT i FROM generate_series(1, 5000) i");
+    db.run("CREATE TABLE t (i int); INSERT INTO t SELECT generate_series(1, 5000)");
     let standby =
         primary.stock_standby(&["hot_standby_feedback = on", "max_standby_streaming_delay = 0"]);
     db.burn_xids(1);
