@@ -102,12 +102,14 @@ fn a_move_that_leaves_no_trace_on_its_page_keeps_relfrozenxid_back() {
             "DELETE FROM t WHERE id % 3 = 0; INSERT INTO t (id) VALUES (0)",
         );
         let (db, other) = (&scene.db, scene.db.another());
-        db.run("SET min_parallel_table_scan_size = 0");
-        db.inject("tiny_dead_set=on");
+        db.run("SET min_parallel_table_scan_size = 0; SET vacuum_freeze_min_age = 0");
         let [before, after] = ["scan_page@192", "reap_page@200"].map(|point| db.pause_at(point));
         let run =
             db.spawn(if is_window { WINDOW } else { "CALL vacuum_ext.run('t', workers => 1)" });
         before.reached();
+        if !is_window {
+            other.wait_until_idle(db);
+        }
         scene.move_row();
         scene.locker.run("COMMIT");
         other.burn_xids(1);

@@ -127,7 +127,8 @@ fn calls_with_a_short_budget_get_through_many_partitions() {
     let left = "SELECT count(*) FROM pg_inherits WHERE inhparent = 't'::regclass AND oracle.pages(inhrelid) > 4";
     // The throttle makes it take longer than the budget just to measure them all.
     let call =
-        "CALL vacuum_ext.shrink('t', time_budget => '1s', cost_delay_ms => 2, cost_limit => 5)";
+        "CALL vacuum_ext.shrink('t', time_budget => '1s', cost_delay_ms => 2, cost_limit => 2)";
+    db.run("DELETE FROM t WHERE part > 116 AND id > 100; VACUUM (TRUNCATE off) t");
     (1..=116).for_each(|part| db.run(&format!("VACUUM FULL t{part}")));
     for calls in 0.. {
         assert!(calls < 30, "{} partitions are left", db.int(left));

@@ -152,7 +152,7 @@ const EXCHANGE: &str = "BEGIN; UPDATE t SET place = 3 - place WHERE id = 1;
 fn a_deferred_constraint_stays_deferred_during_and_after_a_stopped_rebuild() {
     let (_cluster, db) = start(&[], &[DEFERRED]);
     let (reader, writer) = (db.another(), db.another());
-    assert!(remedy(&db, "places").contains("shrink"));
+    let advice = remedy(&db, "places");
     reader.run("BEGIN; SELECT count(*) FROM t");
     db.inject("shrink_impatient=on");
     let run = db.spawn("CALL vacuum_ext.shrink('t', time_budget => '1 hour')");
@@ -165,6 +165,7 @@ fn a_deferred_constraint_stays_deferred_during_and_after_a_stopped_rebuild() {
     assert_eq!(writer.error("UPDATE t SET place = 1 WHERE id = 3").code, "23505");
     db.run(SHRINK);
     assert_eq!(db.int("SELECT count(*) FROM pg_index WHERE indrelid = 't'::regclass"), 1);
+    assert!(advice.contains("shrink"), "{advice}");
 }
 
 #[test]

@@ -38,44 +38,54 @@ fn a_subscriber_keeps_the_same_rows() {
     assert_arrives(&db, &copy);
 }
 
-/// The apply worker reads the whole table for each change, from its first page.
+/// An apply worker without an index compares each row of the table in turn. With this type it stands
+/// still at the value 6000 while somebody holds advisory lock 9.
+const GATED: &str = "
+    CREATE TYPE gated;
+    CREATE FUNCTION gated_in(cstring) RETURNS gated STRICT IMMUTABLE LANGUAGE internal AS 'int4in';
+    CREATE FUNCTION gated_out(gated) RETURNS cstring STRICT IMMUTABLE LANGUAGE internal AS 'int4out';
+    CREATE TYPE gated (INPUT = gated_in, OUTPUT = gated_out, LIKE = int4);
+    CREATE CAST (gated AS int) WITHOUT FUNCTION; CREATE CAST (int AS gated) WITHOUT FUNCTION AS ASSIGNMENT;
+    CREATE FUNCTION same(a gated, b gated) RETURNS bool LANGUAGE plpgsql AS $$ BEGIN
+        PERFORM pg_advisory_xact_lock_shared(9) WHERE 6000 IN (a::int, b::int);
+        RETURN a::int = b::int;
+    END $$;
+    CREATE OPERATOR = (LEFTARG = gated, RIGHTARG = gated, FUNCTION = same);
+    CREATE OPERATOR CLASS gated_ops DEFAULT FOR TYPE gated USING hash AS OPERATOR 1 =";
+
 #[test]
 fn a_subscriber_without_an_index_loses_no_change_to_a_move() {
-    let fill = "INSERT INTO t SELECT i, 0, rpad('', 164) FROM generate_series(1, 24000) i;
-                DELETE FROM t WHERE id % 4 <> 0";
-    let plain = "CREATE TABLE t (id int, n int, pad text)";
-    let partitioned = "CREATE TABLE t (id int, n int, pad text) PARTITION BY RANGE (id);
-                       CREATE TABLE part PARTITION OF t DEFAULT";
+    let fill = "INSERT INTO t SELECT i, 0, rpad('', 164) FROM generate_series(1, 9600) i;
+                DELETE FROM t WHERE id::int % 4 <> 0";
+    let plain = "CREATE TABLE t (id gated, n int, pad text)";
+    let partitioned =
+        format!("{plain} PARTITION BY RANGE (n); CREATE TABLE part PARTITION OF t DEFAULT");
     for (table, heap, is_enabled) in
-        [(plain, "t", true), (partitioned, "part", true), (plain, "t", false)]
+        [(plain, "t", true), (&partitioned, "part", true), (plain, "t", false)]
     {
-        let (publisher, db) = start(LOGICAL, &[plain, fill]);
-        db.run("CREATE INDEX ON t (id); ALTER TABLE t REPLICA IDENTITY FULL; CREATE PUBLICATION p FOR TABLE t");
-        let (_subscriber, copy) = start(&[], &[table, fill]);
+        let (publisher, db) = start(LOGICAL, &[&plain.replace("gated", "int"), fill]);
+        db.run("ALTER TABLE t REPLICA IDENTITY FULL; CREATE PUBLICATION p FOR TABLE t");
+        let (_subscriber, copy) = start(&[], &[GATED, table, fill]);
         subscribe(&copy, &publisher, &format!("copy_data = false, enabled = {is_enabled}"));
-        let (pause, other) = (copy.pause_at("shrink_step"), copy.another());
-        let run = copy.spawn(&format!(
-            "CALL vacuum_ext.shrink('{heap}', cost_delay_ms => 1, cost_limit => 100)"
+        let [step, emptied] = ["shrink_step", "shrink_emptied"].map(|point| copy.pause_at(point));
+        let (gate, run) =
+            (copy.another(), copy.spawn(&format!("CALL vacuum_ext.shrink('{heap}')")));
+        step.reached();
+        gate.run("SELECT pg_advisory_lock(9); ALTER SUBSCRIPTION s ENABLE");
+        db.run("UPDATE t SET n = 1 WHERE id = 9600");
+        gate.wait_until("SELECT true FROM pg_locks WHERE objid = 9 AND NOT granted");
+        step.release();
+        // The shrink now waits for the worker, or has moved that row behind its scan.
+        gate.wait_until(&format!(
+            "SELECT wait_event IN ('relation', 'Extension') OR wait_event = 'advisory' AND NOT EXISTS (
+                 SELECT FROM {heap} WHERE ctid >= '(239,0)') FROM pg_stat_activity WHERE pid = {}",
+            copy.pid
         ));
-        pause.reached();
-        other.run("ALTER SUBSCRIPTION s ENABLE");
-        db.wait_until("SELECT state = 'streaming' FROM pg_stat_replication");
-        // Always the rows that are next to move.
-        let write = |db: &Session| {
-            let ids = other.text(
-                "SELECT array_agg(id) FROM (SELECT id FROM t ORDER BY ctid DESC LIMIT 4 OFFSET 20) last",
-            );
-            let end = db.text(&format!(
-                "UPDATE t SET n = n + 1 WHERE id = ANY ('{ids}') RETURNING pg_current_wal_insert_lsn()"
-            ));
-            db.wait_until(&format!("SELECT sent_lsn >= '{end}' FROM pg_stat_replication"));
-        };
-        beside(&db, &[&write], || {
-            pause.release();
-            run.rows();
-        });
+        gate.run("SELECT pg_advisory_unlock(9)");
+        emptied.release();
+        run.rows();
         assert_arrives(&db, &copy);
-        assert!(copy.pages(heap) < 200, "{:#?}", warnings(&copy));
+        assert!(copy.pages(heap) < 70, "{:#?}", warnings(&copy));
     }
 }
 
@@ -112,17 +122,19 @@ fn a_subscriber_loses_no_change_to_a_rebuild() {
         let first = db.int("SELECT nextval('next')") * 10;
         db.run(&format!("UPDATE t SET n = 1 WHERE id BETWEEN {first} AND {first} + 9"));
     };
+    let mut statements = Vec::new();
     beside(&db, &[&write], || {
         for _ in 0..12 {
             copy.run("ALTER INDEX t_pkey SET (fillfactor = 10); REINDEX INDEX t_pkey");
             copy.run("ALTER INDEX t_pkey RESET (fillfactor)");
             let (file, statement) = (copy.file("t_pkey"), remedy(&copy, "t_pkey"));
-            assert!(!statement.starts_with("REINDEX INDEX CONCURRENTLY"), "{statement}");
             copy.rows(&statement);
             assert_ne!(copy.file("t_pkey"), file);
+            statements.push(statement);
         }
     });
     assert_arrives(&db, &copy);
+    assert!(statements.iter().all(|statement| statement.contains("shrink")), "{statements:?}");
 }
 
 #[test]
