@@ -64,6 +64,24 @@ fn text_options_ignore_letter_case_and_null_means_the_default() {
 }
 
 #[test]
+fn sizes_ignore_letter_case_and_spaces() {
+    let cluster = Cluster::start();
+    let db = cluster.connect();
+    db.run(BLOATED);
+    for name in ["maintenance_work_mem", "buffer_usage_limit", "max_wal_rate", "max_standby_lag"] {
+        for size in ["32mb", " 32 Mb ", "32768KB", "\t1gb\n", "33554432b", " 32768 "] {
+            db.vacuum(&format!("'t', {name} => '{size}'"));
+        }
+        for size in ["32m", "mb", "3 2mb", "63kb", "60000b", "3tb"] {
+            db.refuses(&call(&format!("'t', {name} => '{size}'")), "22023");
+        }
+    }
+    db.run("CALL vacuum_ext.maintain(tables => '{t}', max_wal_rate => '32mb')");
+    db.run("CALL vacuum_ext.shrink('t', max_wal_rate => '32mb')");
+    assert_eq!(db.stubs("t"), 0);
+}
+
+#[test]
 fn what_is_not_a_table_is_refused() {
     let others = "
         CREATE VIEW v AS TABLE t; CREATE SEQUENCE s; CREATE TYPE c AS (a int);

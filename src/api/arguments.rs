@@ -128,7 +128,9 @@ pub fn choice<T: Copy>(call: &Call, name: &str, choices: &[(&str, T)]) -> T {
 fn size(call: &Call, name: &str, range: RangeInclusive<i32>, zero_is_off: bool) -> Option<u32> {
     let given = call.text(name)?;
     let is_valid = |kilobytes: &i32| range.contains(kilobytes) || (zero_is_off && *kilobytes == 0);
-    let Some(kilobytes) = settings::parse_kilobytes(&given).filter(is_valid) else {
+    // The server knows each unit in one spelling only.
+    let spelt = given.to_ascii_uppercase().replace("KB", "kB");
+    let Some(kilobytes) = settings::parse_kilobytes(&spelt).filter(is_valid) else {
         let (least, most) = (range.start(), range.end() / (1024 * 1024));
         let off = if zero_is_off { ", or '0' for none" } else { "" };
         let hint = format!("Give a size from '{least}kB' to '{most}GB', such as '64MB'{off}.");
