@@ -108,19 +108,52 @@ fn one_statement_with_many_calls_does_not_overflow_the_subtransaction_cache() {
 }
 
 #[test]
+fn pg_stat_statements_does_not_keep_vacuum_from_us() {
+    for libraries in ["pg_stat_statements", "auto_explain, pg_stat_statements, vacuum_ext"] {
+        let (_cluster, db) = start_with(
+            &[&format!("shared_preload_libraries = '{libraries}'")],
+            &format!("{BLOATED}; {INTERCEPT}"),
+        );
+        db.run("VACUUM (VERBOSE) t");
+        let said = db.notices();
+        assert!(said.iter().all(|line| line.message.starts_with("vacuum_ext:")), "{said:?}");
+        assert_eq!((db.stored("t"), db.int(RUNS)), (6400, 2));
+    }
+}
+
+/// The auditor is `pg_stat_statements` under another name, with settings of its own. The two share
+/// their counters, and only the auditor counts.
+#[test]
 fn a_hook_that_was_loaded_before_ours_sees_vacuum() {
-    let (_cluster, db) = start_with(
-        &["shared_preload_libraries = pg_stat_statements"],
-        &format!("CREATE EXTENSION pg_stat_statements; {BLOATED}; {INTERCEPT}"),
-    );
-    let seen = "SELECT coalesce(sum(calls), 0) FROM pg_stat_statements WHERE query ~ '^VACUUM t'";
-    db.run("VACUUM t");
-    assert_eq!((db.int(seen), db.stored("t"), db.int(RUNS)), (1, 6400, 0));
-    db.told("NOTICE", &["pg_stat_statements"]);
-    db.run("SET vacuum_ext.bypass_hooks = on; VACUUM t");
-    assert_eq!((db.int(seen), db.int(RUNS)), (1, 2));
-    db.run("SET ROLE pg_monitor");
-    assert_eq!(db.error("SET vacuum_ext.bypass_hooks = on").code, "42501");
+    for libraries in ["AUDITOR, pg_stat_statements", "pg_stat_statements, AUDITOR"] {
+        let (mut cluster, db) = start(&format!("CREATE EXTENSION pg_stat_statements; {BLOATED}"));
+        let folder = db.text("SELECT setting FROM pg_config WHERE name = 'PKGLIBDIR'");
+        let mut code = std::fs::read(format!("{folder}/pg_stat_statements.so")).unwrap();
+        let (old, new) = (b"pg_stat_statements.", b"an_auditing_module.");
+        for at in 0..code.len() {
+            if code[at..].starts_with(old) {
+                code[at..at + new.len()].copy_from_slice(new);
+            }
+        }
+        let auditor = cluster.data().join("auditor.so");
+        std::fs::write(&auditor, code).unwrap();
+        drop(db);
+        cluster.stop();
+        let libraries = libraries.replace("AUDITOR", auditor.to_str().unwrap());
+        let preload = format!("shared_preload_libraries = '{libraries}'");
+        cluster.launch_with(&[&preload]);
+
+        let db = cluster.connect();
+        let seen =
+            "SELECT coalesce(sum(calls), 0) FROM pg_stat_statements WHERE query ~ '^VACUUM t'";
+        db.run(&format!("SET pg_stat_statements.track = none; {INTERCEPT}; VACUUM t"));
+        assert_eq!((db.int(seen), db.stored("t"), db.int(RUNS)), (1, 6400, 0));
+        db.told("NOTICE", &["auditor"]);
+        db.run("SET vacuum_ext.bypass_hooks = on; VACUUM t");
+        assert_eq!((db.int(seen), db.int(RUNS)), (1, 2));
+        db.run("SET ROLE pg_monitor");
+        assert_eq!(db.error("SET vacuum_ext.bypass_hooks = on").code, "42501");
+    }
 }
 
 #[test]

@@ -3,11 +3,11 @@
 //! An error that crosses Rust code loses its position and its object names. So whatever the
 //! server is to execute, it executes from `hook`, a frame that catches nothing and owns nothing.
 
-use super::nested;
 use super::statement::{Part, Statement};
+use super::{nested, other_hooks};
 use crate::pg::runtime::error::{Code, Error, entry};
 use crate::pg::runtime::settings::{BYPASS_HOOKS, INTERCEPT_VACUUM};
-use crate::pg::runtime::{ffi, text, transaction};
+use crate::pg::runtime::{ffi, transaction};
 use once_cell::sync::OnceCell;
 use pgrx::pg_sys::{self, PlannedStmt, ProcessUtilityContext};
 use std::cell::Cell;
@@ -84,7 +84,8 @@ unsafe fn begin(plan: *mut PlannedStmt) -> bool {
         let Some(interception) = CHAIN.get().and_then(|chain| (chain.begin)(statement)) else {
             return false;
         };
-        if let Some(library) = bypassed_library().filter(|_| !BYPASS_HOOKS.get()) {
+        let next = CHAIN.get().and_then(|chain| chain.next).filter(|_| !BYPASS_HOOKS.get());
+        if let Some(library) = other_hooks::must_see_vacuum(next) {
             Error::new(
                 Code::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
                 format!("vacuum_ext leaves this VACUUM to the server, so that {library} sees it"),
@@ -98,21 +99,6 @@ unsafe fn begin(plan: *mut PlannedStmt) -> bool {
         INTERCEPTION.set(Some(interception));
         true
     }
-}
-
-/// The library whose hook comes after ours. It would not see a statement that we take, and may
-/// have to audit it, as pgaudit does, or to widen it, as TimescaleDB does. Citus insists on that
-/// place, and what concerns it is passed on to it anyway.
-fn bypassed_library() -> Option<String> {
-    let next = CHAIN.get()?.next?;
-    // SAFETY: zeros are a valid answer, and the call replaces them or leaves them.
-    let path = unsafe {
-        let mut found: libc::Dl_info = std::mem::zeroed();
-        libc::dladdr(next as *const _, &mut found);
-        found.dli_fname.as_ref().map(|path| text::from_server(path))
-    };
-    let name = path.as_ref().and_then(|path| std::path::Path::new(path).file_stem()?.to_str());
-    Some(name.unwrap_or("another library").to_owned()).filter(|name| name != "citus")
 }
 
 /// Works until the server's turn, and sets the stage as it is for a statement of the client's.

@@ -5,5 +5,6 @@ pub mod call;
 pub mod hook;
 mod nested;
 pub mod statement;
+mod other_hooks;
 pub mod store;
 pub mod views;
