@@ -10,7 +10,7 @@ metrics:
     query_ref: health
   - metric_name: vacuum_ext_health_value
     type: gauge
-    help: 'What the check measures: an age, a percentage, or the seconds since a job began.'
+    help: 'What the check measures: an age, a percentage, the seconds since a job began, or a count of problems.'
     key_labels: [check_name, datname]
     values: [value]
     query_ref: health

@@ -186,7 +186,7 @@ fn a_failure_to_write_history_is_a_warning() {
     for (harm, cure) in [
         ("BEGIN; REINDEX TABLE vacuum_ext.history_rows", "COMMIT"),
         (
-            "CREATE INDEX odd ON vacuum_ext.history_rows (lower(reason))",
+            "CREATE UNIQUE INDEX odd ON vacuum_ext.history_rows (run_id)",
             "DROP INDEX vacuum_ext.odd",
         ),
         (
@@ -208,6 +208,82 @@ fn a_failure_to_write_history_is_a_warning() {
             db.run("DROP TABLE t");
         }
     }
+}
+
+/// Records a job, and requires an entry for each row in every index that inserts maintain.
+#[track_caller]
+fn assert_recorded_and_indexed(db: &Session) {
+    let before = db.int(RUNS);
+    db.run("CALL vacuum_ext.maintain(tables => '{t}', disable_page_skipping => true)");
+    assert_eq!(db.int(RUNS), before + 1, "{:?}", db.notices());
+    assert!(db.notices().is_empty());
+    let indexes = db.rows(
+        "SELECT indexrelid::regclass AS index, indrelid::regclass AS heap,
+             coalesce(pg_get_expr(indpred, indrelid), 'true') AS predicate
+         FROM pg_index WHERE indrelid::regclass::text ~ '^vacuum_ext' AND indisready",
+    );
+    for row in indexes {
+        let [index, heap, predicate] = ["index", "heap", "predicate"].map(|name| row.text(name));
+        let missing = db.int(&format!(
+            "SELECT count(*) FROM {heap} WHERE {predicate} AND ctid NOT IN (
+                 SELECT unnest(coalesce(tids, ARRAY[htid]))
+                 FROM generate_series(1, oracle.pages('{index}')::int - 1) block,
+                     bt_page_items('{index}', block) WHERE htid IS NOT NULL)"
+        ));
+        assert_eq!(missing, 0, "{index}");
+    }
+}
+
+#[test]
+fn recording_goes_on_after_an_interrupted_reindex() {
+    // Each holds the rebuild up at another stage.
+    for (hold, leftover) in [
+        ("SELECT vacuum_ext.reset_history()", "ccnew f"),
+        ("SELECT 1", "ccnew t"),
+        (
+            "SELECT FROM vacuum_ext.history, vacuum_ext.job_history, vacuum_ext.state_rows",
+            "ccold t",
+        ),
+    ] {
+        let cluster = Cluster::start();
+        let (db, holder, rebuilder) = (cluster.connect(), cluster.connect(), cluster.connect());
+        db.run(SMALL);
+        for view in ["history_rows", "state_rows", "job_rows"] {
+            let level = if leftover == "ccnew t" { "REPEATABLE READ" } else { "READ COMMITTED" };
+            holder.run(&format!("BEGIN ISOLATION LEVEL {level}; {hold}"));
+            let rebuild = rebuilder.spawn(&format!("REINDEX TABLE CONCURRENTLY vacuum_ext.{view}"));
+            db.wait_until_blocked(&rebuilder);
+            db.cancel(&rebuilder);
+            assert_eq!(rebuild.error().code, "57014");
+            holder.run("ROLLBACK");
+        }
+        let left = db.column(
+            "SELECT concat(right(indexrelid::regclass::text, 5), ' ', indisready) FROM pg_index
+             WHERE indrelid::regclass::text ~ '^vacuum_ext' AND NOT indisvalid",
+        );
+        assert_eq!(left, [leftover; 3]);
+        (0..2).for_each(|_| assert_recorded_and_indexed(&db));
+    }
+}
+
+#[test]
+fn an_index_that_a_user_adds_is_kept_up_and_never_taken_for_the_key() {
+    let cluster = Cluster::start();
+    let db = cluster.connect();
+    db.run(SMALL);
+    // The rebuild puts our own index last.
+    db.run(
+        "CREATE INDEX ON vacuum_ext.history_rows (lower(relation));
+         CREATE INDEX ON vacuum_ext.job_rows (started_at) WHERE outcome = 'done';
+         CREATE UNIQUE INDEX ON vacuum_ext.history_rows (relid, number, run_id) WHERE run_id < 0;
+         CREATE UNIQUE INDEX ON vacuum_ext.history_rows (relid, number DESC, run_id);
+         REINDEX INDEX CONCURRENTLY vacuum_ext.history_rows_key",
+    );
+    (0..3).for_each(|_| assert_recorded_and_indexed(&db));
+    assert_eq!(
+        db.column("SELECT number FROM vacuum_ext.history_rows ORDER BY run_id"),
+        ["1", "2", "3"]
+    );
 }
 
 #[test]

@@ -50,7 +50,8 @@ fn all_is_ok_after_a_job_also_on_a_standby_and_beside_an_exclusive_lock() {
         let watcher = server.connect_to("postgres", "watcher");
         let all = "SELECT severity || ' ' || check_name || count(*) FROM vacuum_ext.health()
                    GROUP BY severity, check_name ORDER BY 1";
-        let checks = ["horizon1", "last_job1", "multixact_members1", "mxid_age3", "xid_age3"];
+        let checks =
+            ["horizon1", "last_job1", "multixact_members1", "mxid_age3", "recording1", "xid_age3"];
         assert_eq!(watcher.column(all), checks.map(|check| format!("ok {check}")));
     }
 }
@@ -193,4 +194,51 @@ fn a_job_is_overdue_by_the_rhythm_of_those_before_and_the_log_is_bounded() {
     }
     db.run("BEGIN; REFRESH MATERIALIZED VIEW vacuum_ext.job_rows");
     assert!(check(&watcher, "last_job").text("problem").contains("locked"));
+}
+
+#[test]
+fn a_store_that_is_not_populated_shows_and_its_remedy_loses_no_row() {
+    let (cluster, db) = bloated(&[], &["a"]);
+    let watcher = monitor(&cluster);
+    let all = ["job_rows", "history_rows", "state_rows"];
+    for views in all.chunks(1).chain([&all[..]]) {
+        for view in views {
+            db.run(&format!("REFRESH MATERIALIZED VIEW vacuum_ext.{view} WITH NO DATA"));
+        }
+        db.run("CALL vacuum_ext.maintain(tables => '{a}', disable_page_skipping => true)");
+        let run_id = db.int("SELECT last_value FROM vacuum_ext.run_id");
+        let finding = check(&watcher, "recording");
+        assert_eq!(finding.text("severity"), "warning");
+        assert!(views.iter().all(|view| finding.text("problem").contains(view)), "{finding:?}");
+        db.rows(finding.text("remedy"));
+        assert_eq!(watcher.column("SELECT DISTINCT severity FROM vacuum_ext.health()"), ["ok"]);
+        for view in all {
+            let newest = db.int(&format!("SELECT max(run_id) FROM vacuum_ext.{view}"));
+            assert!(newest == run_id || !views.contains(&view), "{view}");
+        }
+    }
+}
+
+#[test]
+fn a_store_that_is_locked_or_altered_shows_without_a_wait() {
+    let (cluster, db) = bloated(&[], &[]);
+    let watcher = monitor(&cluster);
+    watcher.run("SET lock_timeout = '5s'");
+    for harm in [
+        "REFRESH MATERIALIZED VIEW vacuum_ext.job_rows WITH NO DATA",
+        "REINDEX TABLE vacuum_ext.job_rows",
+        "REINDEX TABLE vacuum_ext.state_rows",
+    ] {
+        db.run(&format!("BEGIN; {harm}"));
+        let holders = watcher.column(check(&watcher, "recording").text("remedy"));
+        assert_eq!(holders, [db.pid.to_string()], "{harm}");
+        db.run("ROLLBACK");
+    }
+    db.run("ALTER TABLE vacuum_ext.state_rows RENAME TO x");
+    assert!(check(&watcher, "recording").text("problem").contains("state_rows"));
+    db.run("ALTER TABLE vacuum_ext.x RENAME TO state_rows; DROP INDEX vacuum_ext.job_rows_key");
+    db.rows(check(&watcher, "recording").text("remedy"));
+    db.run("CREATE TABLE t (); CALL vacuum_ext.maintain(tables => '{t}')");
+    assert_eq!(db.int("SELECT count(*) FROM vacuum_ext.job_history"), 1);
+    assert_eq!(check(&watcher, "recording").text("severity"), "ok");
 }

@@ -273,6 +273,22 @@ fn under_older_sql_each_call_vacuums_and_warns_once() {
 
 /// It searches the scripts' words, those inside strings included.
 #[test]
+fn health_says_that_the_update_is_due() {
+    let cluster = Cluster::start();
+    let db = cluster.connect();
+    install_release(&db, "0.2.0");
+    let recording = "SELECT * FROM vacuum_ext.health() WHERE check_name = 'recording'";
+    let finding = db.row(recording);
+    assert_eq!(finding.text("severity"), "warning");
+    db.rows(finding.text("remedy"));
+    assert_eq!(
+        db.text("SELECT extversion FROM pg_extension WHERE extname = 'vacuum_ext'"),
+        env!("CARGO_PKG_VERSION")
+    );
+    assert_eq!(db.row(recording).text("severity"), "ok");
+}
+
+#[test]
 fn no_script_writes_to_a_catalog() {
     let writes = |script: &str| {
         let lines = script.lines().map(|line| line.split("--").next().unwrap().to_lowercase());

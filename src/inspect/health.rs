@@ -1,7 +1,9 @@
 //! The checks behind `health()`. They read catalogs and shared memory, and no user's pages.
 
 use super::blockers::{self, Blocker};
-use crate::pg::sql::{store, views};
+use crate::pg::catalog::extension;
+use crate::pg::sql::store::{self, Flaw};
+use crate::pg::sql::views;
 use crate::pg::stats::aging;
 use model::policy::aging::OwnAges;
 use serde::Serialize;
@@ -16,8 +18,10 @@ struct Facts {
     table_age: u32,
     members_used: Option<f64>,
     holders: Vec<Blocker>,
-    /// Null while the view is locked.
+    /// Null while the view cannot be read.
     jobs: Option<Vec<Value>>,
+    flaws: Vec<Flaw>,
+    older_version: Option<String>,
 }
 
 /// Rows of `vacuum_ext.finding`, worst first.
@@ -32,6 +36,8 @@ pub fn check() -> Vec<Value> {
         members_used: aging::members_used(),
         holders: blockers::all(),
         jobs: store::jobs_are_readable().then(|| views::select(JOBS, &())),
+        flaws: store::flaws(),
+        older_version: extension::older_version(),
     };
     views::select(include_str!("health.sql"), &facts)
 }

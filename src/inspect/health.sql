@@ -54,6 +54,29 @@ WITH counter (check_name, ids, forced, failsafe, own_option) AS (
     SELECT CASE WHEN count(gap) >= 2 THEN round(greatest(max(gap) * 1.5, 120)) END AS due_after,
            round(min(seconds_ago)) AS seconds_ago, max(run_id) AS newest
     FROM job WHERE place <= 15
+), flaw (place, problem, remedy) AS (
+    -- The remedies of several flaws are pasted together, so each is a statement or a comment.
+    SELECT 1, format('vacuum_ext.%s %s.', relation, CASE trouble
+               WHEN 'locked' THEN 'is locked, so runs are not recorded'
+               WHEN 'keyless' THEN 'has no valid key, so runs are not recorded'
+               WHEN 'altered' THEN 'has been altered or dropped, so runs are not recorded'
+               ELSE 'is not populated, so it cannot be read' END),
+           CASE trouble
+               WHEN 'locked' THEN 'SELECT DISTINCT l.pid FROM pg_catalog.pg_locks l'
+                   ' JOIN pg_catalog.pg_class c ON c.oid = l.relation'
+                   ' JOIN pg_catalog.pg_database d ON d.oid = l.database'
+                   ' WHERE d.datname = pg_catalog.current_database()'
+                   ' AND c.relnamespace = ''vacuum_ext''::pg_catalog.regnamespace'
+                   ' AND l.mode IN (''ShareLock'', ''ShareRowExclusiveLock'', ''ExclusiveLock'', ''AccessExclusiveLock'');'
+               WHEN 'keyless' THEN format('CREATE UNIQUE INDEX ON vacuum_ext.%I (%s, number, run_id);',
+                   relation, CASE relation WHEN 'job_rows' THEN 'role_oid' ELSE 'relid' END)
+               WHEN 'altered' THEN '/* Undo the change, or drop and create the extension, which loses its history. */'
+               ELSE format('REFRESH MATERIALIZED VIEW vacuum_ext.%I;', relation) END
+    FROM jsonb_to_recordset($1 -> 'flaws') AS (relation text, trouble text)
+    UNION ALL
+    SELECT 2, format('The extension is at version %s, and its update is due.', $1 ->> 'older_version'),
+           'ALTER EXTENSION vacuum_ext UPDATE;'
+    WHERE $1 ->> 'older_version' IS NOT NULL
 ), finding (level, check_name, database, subject, value, threshold, problem, remedy) AS (
     SELECT (age > aged.forced)::int + (age > failsafe)::int, check_name, database, subject, age::float8,
            CASE WHEN age > failsafe THEN failsafe ELSE aged.forced END::float8,
@@ -76,18 +99,25 @@ WITH counter (check_name, ids, forced, failsafe, own_option) AS (
      FROM (SELECT) always LEFT JOIN holder ON true
      ORDER BY 1 DESC, xid_age DESC LIMIT 1)
     UNION ALL
+    SELECT (count(*) > 0)::int, 'recording', current_database(), 'vacuum_ext', count(*), 0,
+           string_agg(problem, ' ' ORDER BY place, problem),
+           (SELECT string_agg(remedy, ' ' ORDER BY place, remedy)
+            FROM (SELECT DISTINCT place, remedy FROM flaw) once)
+    FROM flaw
+    UNION ALL
     -- While a job runs, the one before it still counts.
     SELECT CASE WHEN outcome IN ('killed', 'failed') THEN 2
                 ELSE ((outcome = 'incomplete' OR is_overdue OR $1 -> 'jobs' = 'null') IS TRUE)::int END,
            'last_job', current_database(), coalesce('run ' || coalesce(run_id, newest), 'none'),
            rhythm.seconds_ago, due_after,
-           CASE WHEN $1 -> 'jobs' = 'null' THEN 'vacuum_ext.job_history is locked, or has been dropped.'
+           CASE WHEN $1 -> 'jobs' = 'null' THEN 'vacuum_ext.job_history is locked, not populated, or dropped.'
                 ELSE concat_ws(' ',
                     CASE WHEN outcome <> 'done' THEN format('The last job %s. %s',
                         CASE outcome WHEN 'failed' THEN outcome ELSE 'was ' || outcome END, reason) END,
                     CASE WHEN is_overdue THEN format('No job has begun for %s, so one is overdue.',
                         justify_hours(make_interval(secs => rhythm.seconds_ago))) END) END,
-           CASE WHEN is_overdue THEN 'See whether the scheduler runs, as in cron.job_run_details.'
+           CASE WHEN $1 -> 'jobs' = 'null' THEN 'SELECT * FROM vacuum_ext.health() WHERE check_name = ''recording'';'
+                WHEN is_overdue THEN 'See whether the scheduler runs, as in cron.job_run_details.'
                 ELSE 'SELECT * FROM vacuum_ext.job_history ORDER BY run_id DESC LIMIT 5;' END
     FROM rhythm
     CROSS JOIN LATERAL (SELECT rhythm.seconds_ago > due_after) AS its (is_overdue)

@@ -14,7 +14,7 @@ pub(in crate::pg) const NAME: &CStr = c"vacuum_ext";
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// The version of this database's SQL, if it is older than the library.
-pub(in crate::pg) fn older_version() -> Option<String> {
+pub fn older_version() -> Option<String> {
     // SAFETY: a catalog lookup by a C string.
     let oid = unsafe { pg_sys::get_extension_oid(NAME.as_ptr(), true) };
     let (by_oid, mut installed) = (Some((pg_sys::ExtensionOidIndexId.into(), oid)), None);

@@ -26,6 +26,7 @@ impl Name {
         }
     }
 
+    /// The pattern's database is for the caller to judge.
     pub fn matches(&self, pattern: &Pattern) -> bool {
         (pattern.schema.as_ref()).map_or(self.is_on_search_path, |s| is_match(&self.schema, s))
             && is_match(&self.table, &pattern.table)

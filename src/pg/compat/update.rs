@@ -1,4 +1,4 @@
-//! An update of one row, below the executor.
+//! An insert or an update of one row, below the executor.
 
 use pgrx::pg_sys::{self, EState, HeapTuple, ResultRelInfo, TupleTableSlot};
 use std::ptr::null_mut;
@@ -80,5 +80,35 @@ pub unsafe fn update_row(
         );
         pg_sys::ExecClearTuple(slot);
         if rechecks.is_null() { Update::Done } else { Update::Unchecked }
+    }
+}
+
+/// Adds `new` and its index entries. False if a unique index has its key, or may get it from a
+/// transaction that is open, for which this does not wait. The caller must then abort.
+///
+/// # Safety
+/// The relation and its indexes are open in `target`. `slot` is for heap tuples of that relation.
+pub unsafe fn insert_row(
+    (target, estate, slot): (*mut ResultRelInfo, *mut EState, *mut TupleTableSlot),
+    new: HeapTuple,
+) -> bool {
+    let (is_update, hides_duplicates) = (false, true);
+    // SAFETY: the caller's promise. The slot lets go of the tuple again.
+    unsafe {
+        pg_sys::simple_heap_insert((*target).ri_RelationDesc, new);
+        pg_sys::ExecStoreHeapTuple(new, slot, false);
+        let conflicts = pg_sys::ExecInsertIndexTuples(
+            target,
+            slot,
+            estate,
+            is_update,
+            hides_duplicates,
+            null_mut(),
+            null_mut(),
+            #[cfg(not(feature = "pg15"))]
+            false,
+        );
+        pg_sys::ExecClearTuple(slot);
+        conflicts.is_null()
     }
 }

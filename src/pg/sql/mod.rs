@@ -3,8 +3,9 @@
 pub mod analyze;
 pub mod call;
 pub mod hook;
+mod insert;
 mod nested;
-pub mod statement;
 mod other_hooks;
+pub mod statement;
 pub mod store;
 pub mod views;

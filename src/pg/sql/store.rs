@@ -5,6 +5,7 @@
 //! each other's commit fail. Only `reset` waits for another transaction.
 
 use super::call::{parse, to_datum};
+use super::insert;
 use crate::pg::Oid;
 use crate::pg::catalog::extension::{self, NAME};
 use crate::pg::catalog::{self, security};
@@ -13,8 +14,9 @@ use crate::pg::process::lock_tag;
 use crate::pg::runtime::error::{Code, Error};
 use crate::pg::runtime::memory::in_scratch_memory;
 use crate::pg::runtime::{settings, text, transaction};
-use crate::pg::storage::relation::Relation;
+use crate::pg::storage::relation::{Relation, Unavailable};
 use pgrx::pg_sys::{self, Datum, ScanDirection};
+use serde::Serialize;
 use serde_json::Value;
 use std::ffi::CStr;
 use std::ops::ControlFlow;
@@ -22,6 +24,7 @@ use std::ops::ControlFlow;
 const HISTORY: &CStr = c"history_rows";
 const STATE: &CStr = c"state_rows";
 const JOBS: &CStr = c"job_rows";
+const RUN_ID: &CStr = c"run_id";
 
 /// The logs, open for writing.
 pub struct Store {
@@ -45,7 +48,7 @@ impl Store {
         let run = || {
             // The lock that an index takes is the one for changing rows.
             let store = Store {
-                run_id: extension.open(c"run_id", Lock::Index)?,
+                run_id: extension.open(RUN_ID, Lock::Index)?,
                 history: extension.log(HISTORY, Lock::Index)?,
                 state: extension.log(STATE, Lock::Index)?,
                 extension,
@@ -58,13 +61,14 @@ impl Store {
             unsafe { pg_sys::XactReadOnly = was_read_only };
             Ok(Some(result))
         };
-        // By then the transaction has its XID, so only a failing disk can make the write fail.
+        // By then the transaction has its XID, so only the disk or a user's index can fail it.
         if transaction::may_write_in_subtransaction() { unless_cancelled(run) } else { run() }
     }
 
     /// The log of jobs, which is kept by role.
     pub fn jobs(&self) -> Log {
-        let log = self.extension.log(JOBS, Lock::Index).unwrap_or_else(|error| error.raise());
+        let log =
+            self.extension.log(JOBS, Lock::Index).unwrap_or_else(|flaw| Error::from(flaw).raise());
         log.table.keep_lock();
         log
     }
@@ -99,7 +103,9 @@ pub fn reset() {
             log.remove(&mut [], true);
         }
     });
-    emptied.and_then(|done| done.ok_or_else(|| unusable(HISTORY))).unwrap_or_else(|e| e.raise());
+    emptied
+        .and_then(|done| done.ok_or_else(|| Flaw::of(HISTORY, Trouble::Altered).into()))
+        .unwrap_or_else(|e| e.raise());
 }
 
 fn unless_cancelled<R>(body: impl FnOnce() -> Result<R, Error>) -> Result<R, Error> {
@@ -119,14 +125,18 @@ impl Extension {
     /// `None` also in parallel mode, which allows no subtransaction, and while older SQL has a
     /// store of another layout.
     fn find() -> Option<Self> {
+        // SAFETY: reads this process's state.
+        let this = Self::installed().filter(|_| !unsafe { pg_sys::IsInParallelMode() })?;
+        (this.member(HISTORY).is_some() || extension::older_version().is_none()).then_some(this)
+    }
+
+    fn installed() -> Option<Self> {
         let found = |oid: Oid| Some(oid).filter(|&oid| oid != pg_sys::InvalidOid);
         // SAFETY: catalog lookups by a C string. The schema's is the cheaper, so it comes first.
-        let this = unsafe {
+        unsafe {
             let schema = found(pg_sys::get_namespace_oid(NAME.as_ptr(), true))?;
-            let oid = found(pg_sys::get_extension_oid(NAME.as_ptr(), true))?;
-            (!pg_sys::IsInParallelMode()).then_some(Self { oid, schema })?
-        };
-        (this.member(HISTORY).is_some() || extension::older_version().is_none()).then_some(this)
+            Some(Self { oid: found(pg_sys::get_extension_oid(NAME.as_ptr(), true))?, schema })
+        }
     }
 
     /// Anybody may create a schema of this name, so its relations need not be the extension's.
@@ -139,44 +149,102 @@ impl Extension {
         }
     }
 
-    fn open(self, name: &CStr, lock: Lock) -> Result<Relation, Error> {
-        let relation = self.member(name).map(|oid| Relation::open(oid, lock, Wait::No));
-        relation.and_then(Result::ok).ok_or_else(|| unusable(name))
+    fn open(self, name: &CStr, lock: Lock) -> Result<Relation, Flaw> {
+        match self.member(name).map(|oid| Relation::open(oid, lock, Wait::No)) {
+            Some(Ok(relation)) => Ok(relation),
+            Some(Err(Unavailable::Locked)) => Err(Flaw::of(name, Trouble::Locked)),
+            Some(Err(Unavailable::Dropped)) | None => Err(Flaw::of(name, Trouble::Altered)),
+        }
     }
 
-    fn log(self, name: &CStr, lock: Lock) -> Result<Log, Error> {
+    /// A log that is not populated is written like any other: its `REFRESH` selects from itself.
+    fn log(self, name: &CStr, lock: Lock) -> Result<Log, Flaw> {
         let table = self.open(name, lock)?;
-        // SAFETY: the table is open, and the list is our own copy.
-        let (columns, key) = unsafe {
-            let shape = pgrx::PgTupleDesc::from_pg_unchecked((*table.raw()).rd_att);
-            let columns: Vec<_> = shape.iter().map(|c| (c.name().to_owned(), c.atttypid)).collect();
-            // The server's way to insert without SQL cannot maintain just any index.
-            let indexes = catalog::index_oids(table.raw());
-            (columns, indexes.first().copied().filter(|_| indexes.len() == 1))
-        };
-        // SAFETY: an open index has its `pg_index` row, which lists as many columns as it says.
-        let is_our_key = |key: &Relation| unsafe {
-            let row = &*key.read(|entry| entry.rd_index);
-            row.indisunique && row.indkey.values.as_slice(row.indnatts as usize) == [1, 2, 3]
-        };
-        let key = key.and_then(|key| Relation::open(key, lock, Wait::No).ok()).filter(is_our_key);
+        // SAFETY: the table is open.
+        let shape = unsafe { pgrx::PgTupleDesc::from_pg_unchecked((*table.raw()).rd_att) };
+        let columns: Vec<_> = shape.iter().map(|c| (c.name().to_owned(), c.atttypid)).collect();
         let types = [pg_sys::OIDOID, pg_sys::INT8OID, pg_sys::INT8OID];
-        let key = key.filter(|_| columns.iter().map(|column| column.1).take(3).eq(types));
-        Ok(Log { key: key.ok_or_else(|| unusable(name))?, table, columns })
+        if !columns.iter().map(|column| column.1).take(3).eq(types) {
+            return Err(Flaw::of(name, Trouble::Altered));
+        }
+        let mut indexes = indexes_of(&table, lock).ok_or(Flaw::of(name, Trouble::Locked))?;
+        let key = indexes.iter().position(is_key).ok_or(Flaw::of(name, Trouble::Keyless))?;
+        Ok(Log { key: indexes.swap_remove(key), _other_indexes: indexes, table, columns })
     }
 }
 
-fn unusable(name: &CStr) -> Error {
-    Error::new(
-        Code::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
-        format!("vacuum_ext.{} is locked, or has been altered or dropped", name.to_string_lossy()),
-        "Look in pg_locks for who holds it. Else undo the change, or drop and create the extension.",
-    )
+/// All that the executor or the planner would lock. `None` if that would wait.
+fn indexes_of(table: &Relation, lock: Lock) -> Option<Vec<Relation>> {
+    // SAFETY: the table is open.
+    let oids = unsafe { catalog::index_oids(table.raw()) };
+    let opened = oids.into_iter().map(|oid| Relation::open(oid, lock, Wait::No));
+    opened.filter(|index| !matches!(index, Err(Unavailable::Dropped))).map(Result::ok).collect()
+}
+
+/// Whether it has every row, in our order. What a `REINDEX CONCURRENTLY` has left may not.
+fn is_key(index: &Relation) -> bool {
+    // SAFETY: an open index has its `pg_index` row, and options for each of its key columns.
+    index.read(|entry| unsafe {
+        let (row, predicate) = (&*entry.rd_index, pg_sys::Anum_pg_index_indpred as i32);
+        row.indisvalid
+            && row.indisunique
+            && row.indkey.values.as_slice(row.indnkeyatts as usize) == [1, 2, 3]
+            && std::slice::from_raw_parts(entry.rd_indoption, 3) == [0; 3]
+            && pg_sys::heap_attisnull(entry.rd_indextuple, predicate, std::ptr::null_mut())
+    })
+}
+
+/// What is wrong with one of the store's relations.
+#[derive(Serialize)]
+pub struct Flaw {
+    relation: String,
+    trouble: Trouble,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Trouble {
+    Locked,
+    Altered,
+    Keyless,
+    /// SQL cannot read it.
+    Unpopulated,
+}
+
+impl Flaw {
+    fn of(relation: &CStr, trouble: Trouble) -> Self {
+        Self { relation: relation.to_string_lossy().into_owned(), trouble }
+    }
+}
+
+impl From<Flaw> for Error {
+    fn from(Flaw { relation, .. }: Flaw) -> Self {
+        Error::new(
+            Code::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+            format!("vacuum_ext.{relation} is locked, or has been altered or dropped"),
+            "The check recording of vacuum_ext.health() says which, and has the remedy.",
+        )
+    }
+}
+
+/// Opens the store as a run would, so it waits for no lock, and it keeps none.
+pub fn flaws() -> Vec<Flaw> {
+    let Some(extension) = Extension::installed() else {
+        return vec![Flaw::of(HISTORY, Trouble::Altered)];
+    };
+    let of_log = |name| match extension.log(name, Lock::Index) {
+        Ok(log) => (!log.table.form().relispopulated).then(|| Flaw::of(name, Trouble::Unpopulated)),
+        Err(flaw) => Some(flaw),
+    };
+    let of_logs = [HISTORY, JOBS, STATE].into_iter().filter_map(of_log);
+    of_logs.chain(extension.open(RUN_ID, Lock::Index).err()).collect()
 }
 
 /// A relation whose first columns and unique key are `relid`, `number` and `run_id`.
 pub struct Log {
     key: Relation,
+    /// Their locks keep an insert from waiting.
+    _other_indexes: Vec<Relation>,
     table: Relation,
     columns: Vec<(String, Oid)>,
 }
@@ -294,12 +362,12 @@ impl Log {
                 value => (to_datum(value, *kind), false),
             });
             let (mut datums, mut nulls): (Vec<_>, Vec<_>) = key.into_iter().chain(rest).unzip();
-            // SAFETY: a datum of the right type for each column. The only index is the primary
-            // key, and no other run has this `run_id`, so its check finds nobody to wait for.
+            // SAFETY: a datum of the right type for each column. A log that is written has been
+            // opened with the locks for that.
             unsafe {
                 let (table, datums) = (self.table.raw(), datums.as_mut_ptr());
                 let row = pg_sys::heap_form_tuple((*table).rd_att, datums, nulls.as_mut_ptr());
-                pg_sys::CatalogTupleInsert(table, row);
+                insert::row(&self.table, row);
                 pg_sys::CommandCounterIncrement();
             }
         });
@@ -374,10 +442,18 @@ impl Drop for Running {
     }
 }
 
-/// Whether `job_history` can be read without a wait. It then can until the transaction ends.
+/// Whether `job_history` can be read, and without a wait. It then can until the transaction ends.
 pub fn jobs_are_readable() -> bool {
-    let rows = Extension::find().and_then(|extension| extension.member(JOBS));
-    rows.is_some_and(|rows| Lock::Inspect.take(rows, Wait::No))
+    let open = || {
+        let extension = Extension::installed()?;
+        let [view, rows] =
+            [c"job_history", JOBS].map(|name| extension.open(name, Lock::Inspect).ok());
+        let rows = rows.filter(|rows| rows.form().relispopulated)?;
+        Some((indexes_of(&rows, Lock::Inspect)?, [view?, rows]))
+    };
+    let Some((indexes, relations)) = open() else { return false };
+    indexes.iter().chain(&relations).for_each(Relation::keep_lock);
+    true
 }
 
 /// Lets the current transaction commit without waiting for the disk or for a standby.
