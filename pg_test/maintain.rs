@@ -6,6 +6,7 @@ mod databases;
 mod monitoring;
 mod obstacles;
 mod standbys;
+mod patterns;
 mod watching;
 mod windows;
 mod wraparound;
@@ -151,7 +152,10 @@ fn bad_input_is_refused_before_any_work() {
         ("time_budget => '-1 hour'", "22023"),
         ("lock_timeout => '-1 s'", "22023"),
         ("strategy => 'all'", "22023"),
-        ("tables => '{a, a.b.c}'", "22023"),
+        ("tables => '{a, a.b.c.d}'", "22023"),
+        ("tables => '{a(.b.c}'", "22023"),
+        ("exclude => '{.b.c}'", "22023"),
+        ("databases => '{*.*.*}'", "22023"),
         ("tables => '{a(}'", "22023"),
         ("exclude => ARRAY['\"a']", "22023"),
         ("jobs => 0", "22023"),

@@ -10,6 +10,8 @@ const MOST_OPTIONAL: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Pattern {
+    /// `None` stands for every database.
+    pub database: Option<Part>,
     /// `None` stands for the search path.
     pub schema: Option<Part>,
     pub table: Part,
@@ -62,19 +64,20 @@ impl Pattern {
         if is_quoted {
             return Err("a double quote is not closed".into());
         }
-        if parts.len() > 1 {
-            return Err("it has more than a schema and a table".into());
+        if parts.len() > 2 {
+            return Err("it has more than a database, a schema and a table".into());
         }
         if part.is_empty() || parts.iter().any(Vec::is_empty) {
             return Err("a name in it is empty".into());
         }
-        let (schema, table) = (parts.first().map(|s| Part::new(s)).transpose()?, Part::new(&part)?);
+        let mut qualifier = || parts.pop().map(|tokens| Part::new(&tokens)).transpose();
+        let (schema, database, table) = (qualifier()?, qualifier()?, Part::new(&part)?);
         let everywhere = (table == Part::Any).then_some(Part::Any);
-        Ok(Pattern { schema: schema.or(everywhere), table })
+        Ok(Pattern { database, schema: schema.or(everywhere), table })
     }
 
     pub fn parts(&self) -> impl Iterator<Item = &Part> {
-        self.schema.iter().chain([&self.table])
+        self.database.iter().chain(&self.schema).chain([&self.table])
     }
 }
 

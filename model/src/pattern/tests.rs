@@ -18,10 +18,10 @@ fn is_match(pattern: &[u8], name: &[u8]) -> bool {
 
 #[test]
 fn wildcards_and_case_count_only_outside_quotes() {
-    let Pattern { schema, table } = Pattern::parse(r#" Shop?."A.""*"$_[0-9]** "#).unwrap();
+    let Pattern { schema, table, .. } = Pattern::parse(r#" Shop?."A.""*"$_[0-9]** "#).unwrap();
     assert_eq!(expression(&schema.unwrap()), "^(shop.)$");
     assert_eq!(expression(&table), r#"^(A\."\*\$_[0-9].*)$"#);
-    for bad in ["", "a.", ".a", "a.b.c", "\"a", "\"\""] {
+    for bad in ["", "a.", ".a", "a.b.c.d", ".b.c", "a..c", "\"a", "\"\""] {
         assert!(Pattern::parse(bad).is_err(), "{bad}");
     }
 }
@@ -54,7 +54,7 @@ proptest! {
     #[test]
     fn a_quoted_name_stands_for_itself(name in "[ -~é]{1,12}") {
         let quoted = format!("\"{}\"", name.replace('"', "\"\""));
-        let exactly = Pattern { schema: None, table: Part::Exactly(name.clone()) };
+        let exactly = Pattern { database: None, schema: None, table: Part::Exactly(name.clone()) };
         prop_assert_eq!(Pattern::parse(&quoted), Ok(exactly));
         let pattern = Pattern::parse(&(quoted + "*")).unwrap();
         let whole = expression(&pattern.table);

@@ -29,54 +29,102 @@ impl Database {
 pub struct Databases {
     /// Oldest first.
     pub list: Vec<Database>,
-    /// The patterns that match none.
-    pub unmatched: Vec<String>,
+    /// What was asked for and is not in the list.
+    pub complaints: Vec<Error>,
+}
+
+#[derive(Deserialize)]
+struct Candidate {
+    #[serde(flatten)]
+    database: Database,
+    /// Why the role could not connect to it, as a clause.
+    barrier: Option<String>,
+    /// That keeps the role out of every database.
+    is_locked_out: bool,
+}
+
+/// The server applies no connection limit to a worker. A limit of 0 is a ban, so we apply that, to
+/// the role that has logged in and to the one that it acts as. Any other only rations clients' slots.
+fn candidates(only: Option<Oid>) -> Vec<Candidate> {
+    // A limit of -2 marks a database whose drop was interrupted.
+    const QUERY: &str = "
+        WITH limited AS (
+            SELECT count(*) > 0 AS has_limits, min(rolname::text) FILTER (WHERE rolconnlimit = 0) AS banned
+            FROM pg_roles WHERE rolname IN (session_user, current_user) AND NOT rolsuper)
+        SELECT oid::int8, datname AS name, encoding, coalesce(own, its) AS barrier,
+               own IS NULL AND its IS NOT NULL AS is_locked_out
+        FROM pg_database, limited, LATERAL (SELECT
+            CASE WHEN datname = current_database() THEN NULL
+                 WHEN NOT datallowconn THEN format('%s allows no connections', datname)
+                 WHEN NOT has_database_privilege(oid, 'CONNECT') THEN format('you lack CONNECT on %s', datname)
+                 WHEN datconnlimit = 0 AND has_limits THEN format('%s has CONNECTION LIMIT 0', datname) END,
+            CASE WHEN datname <> current_database() THEN 'role ' || banned || ' has CONNECTION LIMIT 0' END
+        ) AS barriers (own, its)
+        WHERE datconnlimit <> -2 AND oid = coalesce(($1 ->> 0)::oid, oid)
+        ORDER BY age(datfrozenxid) DESC, datname";
+    views::select(QUERY, &[only])
 }
 
 /// Those that the role could connect to, or with `only` just that one. Needs a snapshot.
 pub fn open_to_role(only: Option<Oid>) -> Vec<Database> {
-    // A limit of -2 marks a database whose drop was interrupted.
-    const QUERY: &str = "
-        SELECT oid::int8, datname AS name, encoding
-        FROM pg_database
-        WHERE (datname = current_database()
-               OR datallowconn AND datconnlimit <> -2 AND has_database_privilege(oid, 'CONNECT'))
-          AND oid = coalesce(($1 ->> 0)::oid, oid)
-        ORDER BY age(datfrozenxid) DESC, datname";
-    views::select(QUERY, &[only])
+    let open = candidates(only).into_iter().filter(|candidate| candidate.barrier.is_none());
+    open.map(|candidate| candidate.database).collect()
 }
 
 impl Databases {
     pub fn this() -> Self {
         let (oid, name, encoding) = catalog::this_database();
         let this = Database { oid, name, encoding };
-        Self { list: vec![this], unmatched: Vec::new() }
+        Self { list: vec![this], complaints: Vec::new() }
     }
 
     /// Needs a snapshot.
     pub fn matching(given: Given) -> Self {
         check_right();
         let Patterns(patterns) = Patterns::new(given, "databases", "'{shop, app_*}'", "this one");
-        let all = open_to_role(None);
-        let (mut is_chosen, mut unmatched) = (vec![false; all.len()], Vec::new());
+        let all = candidates(None);
+        let (mut is_chosen, mut complaints) = (vec![false; all.len()], Vec::new());
+        if patterns.is_empty() {
+            let message = "databases is empty, so there is nothing to do";
+            let hint = "Leave the argument out for this database, or write '{*}' for all.";
+            complaints.push(Error::new(Code::ERRCODE_WARNING, message, hint));
+        }
         for pattern in patterns {
-            let (part, mut is_used) = (name_part(&pattern), false);
-            for (database, is_chosen) in all.iter().zip(&mut is_chosen) {
-                if names::is_match(&database.name, &part) {
-                    (*is_chosen, is_used) = (true, true);
-                }
-            }
-            unmatched.extend((!is_used).then_some(pattern));
+            let part = name_part(&pattern);
+            let matches =
+                (0..all.len()).filter(|&at| names::is_match(&all[at].database.name, &part));
+            let (open, barred): (Vec<_>, Vec<_>) =
+                matches.partition(|&at| all[at].barrier.is_none());
+            open.iter().for_each(|&at| is_chosen[at] = true);
+            let barred = Vec::from_iter(barred.into_iter().map(|at| &all[at]));
+            complaints.extend(complaint(&pattern, !open.is_empty(), &barred));
         }
         let chosen = all.into_iter().zip(is_chosen).filter(|(_, is_chosen)| *is_chosen);
-        Self { list: chosen.map(|(database, _)| database).collect(), unmatched }
+        Self { list: chosen.map(|(candidate, _)| candidate.database).collect(), complaints }
     }
+}
+
+/// A wildcard passes a closed database by. It must not shrink to this database without a word.
+fn complaint(pattern: &str, is_used: bool, barred: &[&Candidate]) -> Option<Error> {
+    let locked_out = barred.iter().find(|candidate| candidate.is_locked_out);
+    let (matches, cause) = match is_used {
+        true => ("no other", Some(locked_out?)),
+        false => ("none", locked_out.or(barred.first())),
+    };
+    let why = cause.and_then(|candidate| candidate.barrier.as_ref());
+    let why = why.map(|why| format!(": {why}")).unwrap_or_default();
+    let pattern = text::shorten(pattern);
+    Some(Error::new(
+        Code::ERRCODE_INVALID_CATALOG_NAME,
+        format!("\"{pattern}\" in databases matches {matches} that you may connect to{why}"),
+        "SELECT vacuum_ext.databases() lists them.",
+    ))
 }
 
 fn name_part(given: &str) -> Part {
     match Pattern::parse(given) {
-        Ok(Pattern { schema: None, table }) => table,
-        Ok(Pattern { schema: Some(Part::Any), table: Part::Any }) => Part::Any,
+        Ok(Pattern { schema: None, table, .. }) => table,
+        Ok(Pattern { database: None, schema: Some(Part::Any), table: Part::Any }) => Part::Any,
         _ => {
             let message = format!("\"{}\" in databases has a dot", text::shorten(given));
             let hint = "Put a name with a dot in double quotes. Tables go in the argument tables.";

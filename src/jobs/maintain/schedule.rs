@@ -70,8 +70,10 @@ struct Schedule {
 
 impl Schedule {
     fn run(&mut self, selection: &Selection) {
-        let sites = 0..self.crew.sites.len();
-        self.work_off(sites.map(|site| Item::new(site, Task::Select(selection.clone()))));
+        let select = |(at, site): (usize, &Site)| {
+            Item::new(at, Task::Select(selection.in_database(&site.database.name)))
+        };
+        self.work_off(Vec::from_iter(self.crew.sites.iter().enumerate().map(select)));
         self.tally.end_survey();
         // Without a budget no table can lose its turn, so nothing need delay a rescue from wraparound.
         let has_budget = self.crew.job.orders.request.time_left().is_some();

@@ -23,6 +23,8 @@ pub struct Patterns(pub Vec<String>);
 pub struct Selection {
     pub tables: Patterns,
     pub exclude: Patterns,
+    /// The places, in the order of `Selected::matched`, of the patterns for other databases.
+    elsewhere: HashSet<usize>,
 }
 
 #[derive(Default, Deserialize, Serialize)]
@@ -42,12 +44,20 @@ impl Selection {
     pub fn new(tables: Given, exclude: Given) -> Self {
         let example = "'{orders, sales.*}'";
         let tables = Patterns::new(tables, "tables", example, "all tables");
-        if tables.0.is_empty() {
-            let hint = "Leave the argument out for all tables.";
-            Error::new(Code::ERRCODE_WARNING, "tables is empty, so there is nothing to do", hint)
-                .warn();
-        }
-        Self { tables, exclude: Patterns::new(exclude, "exclude", example, "none") }
+        let exclude = Patterns::new(exclude, "exclude", example, "none");
+        Self { tables, exclude, elsewhere: HashSet::new() }
+    }
+
+    /// The leader decides this. A worker gets the patterns in its own encoding, and a database's
+    /// name has the same bytes in all.
+    pub fn in_database(&self, name: &str) -> Self {
+        let is_elsewhere = |(_, text): &(usize, &String)| {
+            check_for_interrupts();
+            let database = Pattern::parse(text).ok().and_then(|pattern| pattern.database);
+            database.is_some_and(|part| !names::is_match(name, &part))
+        };
+        let all = self.tables.0.iter().chain(&self.exclude.0).enumerate();
+        Self { elsewhere: all.filter(is_elsewhere).map(|(at, _)| at).collect(), ..self.clone() }
     }
 
     /// A heap goes by its table's name, and by those of the tables that it descends from.
@@ -61,7 +71,8 @@ impl Selection {
         let index = NameIndex::new(names.iter().map(|(_, name)| (&*name.schema, &*name.table)));
         let mut matched = Vec::new();
         let mut find = |patterns: &Patterns| {
-            Some(closure(patterns.find(&names, &index, is_late, &mut matched)?, &tree.children))
+            let found = patterns.find(&names, &index, &self.elsewhere, is_late, &mut matched)?;
+            Some(closure(found, &tree.children))
         };
         let chosen = &find(&self.tables)? - &find(&self.exclude)?;
         heaps.retain(|heap| chosen.contains(&heap.right_on));
@@ -117,11 +128,12 @@ impl Patterns {
     /// `example` and `default` are for the hint.
     pub fn new(given: Given, argument: &str, example: &str, default: &str) -> Self {
         let example = format!("Write {argument} => {example}, say");
+        let verb = if given.is_some() { "hold a" } else { "be" };
         let given = given.and_then(|list| list.into_iter().collect::<Option<Vec<_>>>());
         let Some(mut given) = given else {
             Error::new(
                 Code::ERRCODE_NULL_VALUE_NOT_ALLOWED,
-                format!("{argument} cannot be NULL, nor hold a NULL"),
+                format!("{argument} cannot {verb} NULL"),
                 format!("{example}, or leave it out for {default}."),
             )
             .raise()
@@ -143,6 +155,7 @@ impl Patterns {
         &self,
         names: &[(Oid, Name)],
         index: &NameIndex,
+        elsewhere: &HashSet<usize>,
         is_late: &dyn Fn() -> bool,
         matched: &mut Vec<bool>,
     ) -> Option<HashSet<Oid>> {
@@ -150,7 +163,7 @@ impl Patterns {
         for text in &self.0 {
             let mut is_used = false;
             // In another encoding it may have grown too long, and then it matches nothing.
-            let pattern = Pattern::parse(text).ok();
+            let pattern = Pattern::parse(text).ok().filter(|_| !elsewhere.contains(&matched.len()));
             for (pattern, at) in
                 pattern.iter().flat_map(|p| index.candidates(p).map(move |at| (p, at)))
             {

@@ -83,12 +83,11 @@ impl Tally {
             failures: Vec::new(),
             troubles: Vec::new(),
         };
-        for pattern in databases.unmatched.iter().map(|pattern| text::shorten(pattern)) {
-            tally.complain(Error::new(
-                Code::ERRCODE_INVALID_CATALOG_NAME,
-                format!("\"{pattern}\" in databases matches none that you may connect to"),
-                "SELECT vacuum_ext.databases() lists them.",
-            ));
+        databases.complaints.iter().for_each(|complaint| tally.complain(complaint.clone()));
+        if selection.tables.0.is_empty() {
+            let message = "tables is empty, so there is nothing to do";
+            let hint = "Leave the argument out for all tables.";
+            tally.complain(Error::new(Code::ERRCODE_WARNING, message, hint));
         }
         tally
     }
@@ -191,7 +190,8 @@ impl Tally {
         }
         // A database that was not looked at may have what a pattern is meant for.
         let is_known = |of: &Account| of.is_selected || matches!(of.loss, Some(Loss::Gone));
-        if !self.accounts.iter().all(is_known) {
+        // And with no database at all, the patterns are not to blame.
+        if !self.accounts.iter().all(is_known) || !self.accounts.iter().any(|of| of.is_selected) {
             return;
         }
         for (argument, pattern, _) in
@@ -200,7 +200,8 @@ impl Tally {
             let warning = Error::new(
                 Code::ERRCODE_UNDEFINED_TABLE,
                 format!("\"{pattern}\" in {argument} matches no table that you may vacuum"),
-                "A name without a schema is looked for on the search path.",
+                "A name without a schema is looked for on the search path, and only the \
+                 databases of the argument databases are looked at.",
             );
             // An exclusion that is of no use leaves nothing undone.
             if argument == "tables" { self.complain(warning) } else { warning.warn() }
