@@ -2,11 +2,12 @@
 
 mod budget;
 mod cron;
+mod damage;
 mod databases;
 mod monitoring;
 mod obstacles;
-mod standbys;
 mod patterns;
+mod standbys;
 mod watching;
 mod windows;
 mod wraparound;

@@ -57,11 +57,10 @@ fn failure(Verdict { summary, failures, danger }: Verdict, fail_on: FailOn) -> O
     if let Some(first) = failures.first() {
         let others =
             Some(failures.len() - 1).filter(|&n| n > 0).map(|n| format!(" (and {n} more)"));
+        let rest = "The other tables were done. See the column error of vacuum_ext.history.";
         return Some(Error {
             message: format!("{}{}", first.message, others.unwrap_or_default()),
-            hint: Some(
-                "The other tables were done. See the column error of vacuum_ext.history.".into(),
-            ),
+            hint: Some(first.hint.as_ref().map_or(rest.into(), |own| format!("{own} {rest}"))),
             ..first.clone()
         });
     }

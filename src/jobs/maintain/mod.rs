@@ -5,6 +5,7 @@
 //! does them has a `Job`, which writes the history of its own database.
 
 mod crew;
+mod damage;
 pub mod databases;
 mod job;
 mod record;

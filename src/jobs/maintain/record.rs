@@ -1,5 +1,6 @@
 //! What became of a task's table, for history and for the job's leader.
 
+use super::damage::Damage;
 use super::task::{Fate, Left, Overdue, Reply};
 use crate::engine::report::{Outcome, Report};
 use crate::inspect::advice::Advice;
@@ -65,7 +66,7 @@ impl Record {
                 let never_began = report.outcome == Outcome::OutOfTime && report.pages_scanned == 0;
                 let had_turn = ending != Ending::NotReached && !never_began;
                 let (name, reason) = (name_of(target.oid), report.reason.clone());
-                Some(Fate::Left(Left { name, reason, had_turn, overdue }))
+                Some(Fate::Left(Left { name, reason, had_turn, overdue, hint: None }))
             }
         };
     }
@@ -93,7 +94,11 @@ impl Record {
             (name_of(target.oid), advice.and_then(|advice| overdue(target, advice, false)));
         let message = format!("vacuum_ext.maintain failed on {name}: {}", error.message);
         let reason = "An error ended the work on it.".into();
-        self.reply.fate = Some(Fate::Left(Left { name, reason, had_turn: true, overdue }));
+        let remedy = Damage::behind(&error, target).map(|damage| damage.remedy());
+        let error = Error { hint: remedy.or(error.hint), ..error };
+        let see = "Mend what the column error of vacuum_ext.history names.";
+        let hint = error.hint.clone().or(Some(see.into()));
+        self.reply.fate = Some(Fate::Left(Left { name, reason, had_turn: true, overdue, hint }));
         if is_cancel {
             error.raise();
         }

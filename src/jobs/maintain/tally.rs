@@ -103,7 +103,7 @@ impl Tally {
         let fate = advice.strategy.map(|_| {
             let (name, reason) = (name.clone(), "The job did not get through it.".into());
             let overdue = Overdue::new(advice, &advice.age, false);
-            Fate::Left(Left { name, reason, had_turn: false, overdue })
+            Fate::Left(Left { name, reason, had_turn: false, overdue, hint: None })
         });
         let entry = Entry { order: self.tables.len(), fate, is_expected: true, is_promoted };
         self.tables.insert((site, target.oid), entry);
@@ -357,7 +357,8 @@ impl Tally {
                 first.name,
                 more.unwrap_or_default()
             );
-            Error::new(Code::ERRCODE_WARNING, message, SEE_HISTORY).detail(&first.reason).notice();
+            let hint = first.hint.as_deref().unwrap_or(SEE_HISTORY);
+            Error::new(Code::ERRCODE_WARNING, message, hint).detail(&first.reason).notice();
         }
     }
 }
@@ -365,8 +366,9 @@ impl Tally {
 fn warn_of_age(left: &Left) {
     let Some(overdue) = &left.overdue else { return };
     let message = format!("{} stays overdue for freezing: {}", left.name, overdue.clause);
-    let hint =
-        "End what is in the way, or give the job more time. vacuum_ext.blockers() has remedies.";
+    let hint = left.hint.as_deref().unwrap_or(
+        "End what is in the way, or give the job more time. vacuum_ext.blockers() has remedies.",
+    );
     Error::new(Code::ERRCODE_WARNING, message, hint).detail(&left.reason).warn();
 }
 

@@ -153,6 +153,8 @@ pub struct Left {
     pub reason: String,
     pub had_turn: bool,
     pub overdue: Option<Overdue>,
+    /// What to do about it, if it failed.
+    pub hint: Option<String>,
 }
 
 /// Old enough for an aggressive run, and it stays so.

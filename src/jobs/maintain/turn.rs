@@ -1,5 +1,6 @@
 //! One task of a job. Most are a table's turn: judge it again, vacuum it, analyze it.
 
+use super::damage::Damage;
 use super::job::Job;
 use super::record::Ending;
 use super::task::{Due, Fate, Reply, Task, Turn};
@@ -12,6 +13,7 @@ use crate::jobs::analysis::{self, Undone};
 use crate::jobs::history::state::{State, States};
 use crate::jobs::messages::skipped;
 use crate::jobs::one_heap;
+use crate::jobs::request::Request;
 use crate::pg::Oid;
 use crate::pg::catalog::{Class, Target};
 use crate::pg::process::lock;
@@ -24,6 +26,7 @@ use crate::pg::sql::store;
 use crate::pg::stats::staleness;
 use model::inspect::sample::Sampling;
 use model::policy::staleness::Staleness;
+use model::policy::strategy::Strategy;
 use std::time::Instant;
 
 /// After this many turns that a lock has ended, a table waits for the next job. Each has kept
@@ -129,6 +132,13 @@ impl Job {
                 }
             })
         });
+        if let Err(error) = &result
+            && advice.age.share >= 1.0
+            && let Some(Damage::Index(_)) = Damage::behind(error, target)
+        {
+            self.freeze_and_fail(&due, request, state, began, error.clone());
+            return None;
+        }
         self.record.journal.keep(target.oid, state);
         let mut report = match result {
             Ok(Ok(report)) => report,
@@ -187,6 +197,40 @@ impl Job {
         };
         let setbacks = due.setbacks + u32::from(turn == Turn::AfterLock);
         Some(Due { turn, parts: 1, setbacks, ..due })
+    }
+
+    /// Freezing needs no index, and wraparound does not wait for a `REINDEX`.
+    fn freeze_and_fail(
+        &mut self,
+        due: &Due,
+        mut request: Request,
+        mut state: State,
+        began: Report,
+        mut error: Error,
+    ) {
+        let Due { target, ref advice, .. } = *due;
+        request.options.strategy = Some(Strategy::HeapOnly);
+        let freeze = || {
+            claim(target).then(|| one_heap::vacuum_here(target, &request, OWN, &mut state).ok())?
+        };
+        let frozen = OWN.each_vacuum(|| attempt(freeze)).unwrap_or_else(|second| {
+            if second.code == Code::ERRCODE_QUERY_CANCELED {
+                error = second;
+            } else {
+                let message = format!("{} is not frozen either: {}", due.name, second.message);
+                let hint = Damage::behind(&second, target).map(|damage| damage.remedy());
+                Error { message, hint: hint.or(second.hint), ..second }.warn();
+            }
+            None
+        });
+        // The indexes are still owed their pass.
+        state.begin();
+        self.record.journal.keep(target.oid, state);
+        let report = frozen
+            .map_or(began.clone(), |report| Report { started_at: began.started_at, ..report });
+        self.record.reply.wal_bytes += report.usage.wal_bytes;
+        let is_young = report.relfrozenxid_advanced && !advice.age.is_held;
+        self.record.fail(target, report, error, Some(advice).filter(|_| !is_young));
     }
 
     /// With no count of its changes, a table that needed a vacuum may need anything.
