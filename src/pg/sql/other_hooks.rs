@@ -6,10 +6,9 @@ use std::ffi::{CStr, OsStr};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-/// Their hooks only keep statistics. Any other may audit the statement, as pgaudit's does, or widen
+/// Its hook only keeps statistics. Any other may audit the statement, as pgaudit's does, or widen
 /// it, as TimescaleDB's does.
-const OBSERVERS: [&str; 4] =
-    ["pg_stat_statements", "pg_stat_monitor", "pg_store_plans", "pg_wait_sampling"];
+const OBSERVER: &str = "pg_stat_statements";
 /// It insists on being loaded first, and what concerns it is passed on to it anyway.
 const CITUS: &str = "citus";
 
@@ -27,9 +26,9 @@ fn search(next: *const libc::c_void) -> Option<String> {
     else {
         return Some("another library".into());
     };
-    // Each hook keeps the next to itself, so all that was loaded before an observer is a suspect.
+    // Each hook keeps the next to itself, so all that was loaded before the observer is a suspect.
     let chain = loaded[..=at].iter().rev().take_while(|path| name(path) != CITUS);
-    let mut suspects = chain.filter(|path| !OBSERVERS.contains(&&*name(path)));
+    let mut suspects = chain.filter(|path| name(path) != OBSERVER);
     suspects.find(|path| **path == loaded[at] || may_have_hook(path)).map(|path| name(path))
 }
 
