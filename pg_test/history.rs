@@ -90,8 +90,8 @@ fn a_busy_table_pushes_out_only_its_own_rows_and_dropped_tables_go_in_time() {
          CREATE TABLE gone (id int PRIMARY KEY); CALL vacuum_ext.run('gone'); DROP TABLE gone",
     );
     db.tamper(
-        "INSERT INTO vacuum_ext.history_rows (relid, number, run_id, relation)
-         SELECT 4000000000 + i, 1, -i, 'older' FROM generate_series(1, 1200) i",
+        "INSERT INTO vacuum_ext.history_rows (datid, relid, number, run_id, relation)
+         SELECT 0, 4000000000 + i, 1, -i, 'older' FROM generate_series(1, 1200) i",
     );
     run_many(&db, 130);
     let counts = "SELECT concat_ws(' ', relation, count(*), min(run_id), max(run_id))
@@ -275,8 +275,8 @@ fn an_index_that_a_user_adds_is_kept_up_and_never_taken_for_the_key() {
     db.run(
         "CREATE INDEX ON vacuum_ext.history_rows (lower(relation));
          CREATE INDEX ON vacuum_ext.job_rows (started_at) WHERE outcome = 'done';
-         CREATE UNIQUE INDEX ON vacuum_ext.history_rows (relid, number, run_id) WHERE run_id < 0;
-         CREATE UNIQUE INDEX ON vacuum_ext.history_rows (relid, number DESC, run_id);
+         CREATE UNIQUE INDEX ON vacuum_ext.history_rows (datid, relid, number, run_id) WHERE run_id < 0;
+         CREATE UNIQUE INDEX ON vacuum_ext.history_rows (datid, relid, number DESC, run_id);
          REINDEX INDEX CONCURRENTLY vacuum_ext.history_rows_key",
     );
     (0..3).for_each(|_| assert_recorded_and_indexed(&db));

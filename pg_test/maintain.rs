@@ -83,7 +83,7 @@ fn and_analyze_overrides_what_is_due() {
         db.int("SELECT analyze_count FROM pg_stat_user_tables WHERE relname = 'a'")
     };
     assert_eq!([analyses(", and_analyze => false"), analyses(""), analyses("")], [0, 1, 1]);
-    db.run("DELETE FROM a WHERE id < 10");
+    db.run("DELETE FROM a WHERE id < 60");
     assert_eq!(analyses(", and_analyze => true"), 2);
 }
 

@@ -1,8 +1,8 @@
 -- The library writes two materialized views directly. They are not tables, because every permanent
 -- table is in a publication FOR ALL TABLES, and because SQL cannot write to them: forged state
 -- could advance a relfrozenxid. Neither is dumped, since saved state describes this cluster's files.
--- Each is keyed by a relation and a number that counts up for it. No vacuum truncates them,
--- because a run does not wait for their locks.
+-- Each is keyed by a database, which is 0 for this one, a relation and a number that counts up for
+-- it. No vacuum truncates them, because a run does not wait for their locks.
 
 CREATE SEQUENCE vacuum_ext.run_id;
 COMMENT ON SEQUENCE vacuum_ext.run_id IS 'Private: numbers the runs in vacuum_ext.history.';
@@ -20,9 +20,10 @@ SELECT * FROM vacuum_ext.rows_of('state_rows') AS kept (
     relid oid,
     number bigint,
     run_id bigint,
-    state jsonb
+    state jsonb,
+    datid oid
 ) WITH NO DATA;
-CREATE UNIQUE INDEX state_rows_key ON vacuum_ext.state_rows (relid, number, run_id);
+CREATE UNIQUE INDEX state_rows_key ON vacuum_ext.state_rows (datid, relid, number, run_id);
 REFRESH MATERIALIZED VIEW vacuum_ext.state_rows;
 COMMENT ON MATERIALIZED VIEW vacuum_ext.state_rows IS
     'Private: what the last run on each heap left for the next.';
@@ -63,9 +64,12 @@ SELECT * FROM vacuum_ext.rows_of('history_rows') AS kept (
     details jsonb,
     error text,
     lp_dead_freed bigint,
-    index_pages_read bigint
+    index_pages_read bigint,
+    datid oid,
+    database text,
+    role_oid oid
 ) WITH NO DATA;
-CREATE UNIQUE INDEX history_rows_key ON vacuum_ext.history_rows (relid, number, run_id);
+CREATE UNIQUE INDEX history_rows_key ON vacuum_ext.history_rows (datid, relid, number, run_id);
 REFRESH MATERIALIZED VIEW vacuum_ext.history_rows;
 COMMENT ON MATERIALIZED VIEW vacuum_ext.history_rows IS 'Private: the rows behind vacuum_ext.history.';
 
@@ -108,16 +112,19 @@ SELECT h.run_id, h.started_at, h.relation, h.outcome, h.strategy, h.workers, h.p
     h.relfrozenxid_advanced, h.buffer_hits, h.buffer_reads, h.buffer_dirtied, h.wal_bytes,
     h.delay_ms, h.reason, h.details,
     -- An error can quote a row, as when ANALYZE fails on an expression.
-    CASE WHEN pg_catalog.pg_has_role(c.relowner, 'USAGE')
+    CASE WHEN pg_catalog.pg_has_role(CASE WHEN is_here THEN c.relowner ELSE h.role_oid END, 'USAGE')
         OR pg_catalog.current_setting('is_superuser')::boolean THEN h.error END AS error,
-    h.relid, h.lp_dead_freed, h.index_pages_read
+    CASE WHEN is_here THEN h.relid END AS relid, h.lp_dead_freed, h.index_pages_read,
+    CASE WHEN is_here THEN pg_catalog.current_database()::text ELSE h.database END AS database
 FROM vacuum_ext.history_rows h
-LEFT JOIN pg_catalog.pg_class c ON c.oid OPERATOR(pg_catalog.=) h.right_on
+CROSS JOIN LATERAL (SELECT h.datid OPERATOR(pg_catalog.=) 0) AS its (is_here)
+LEFT JOIN pg_catalog.pg_class c ON is_here AND c.oid OPERATOR(pg_catalog.=) h.right_on
 WHERE pg_catalog.pg_has_role('pg_stat_scan_tables', 'USAGE')
-    OR (pg_catalog.pg_has_role('pg_database_owner', 'USAGE') AND c.relisshared IS NOT TRUE)
+    OR (NOT is_here AND pg_catalog.pg_has_role(h.role_oid, 'USAGE'))
+    OR (is_here AND pg_catalog.pg_has_role('pg_database_owner', 'USAGE') AND c.relisshared IS NOT TRUE)
     OR CASE WHEN pg_catalog.current_setting('server_version_num')::integer OPERATOR(pg_catalog.<) 170000
         THEN pg_catalog.pg_has_role(c.relowner, 'USAGE')
         ELSE pg_catalog.has_table_privilege(c.oid, 'MAINTAIN') END;
 COMMENT ON VIEW vacuum_ext.history IS
-    'The last 100 runs on each heap that you may inspect, under the names that they had then.';
+    'The last runs on each heap that you may inspect, in any database that a job here visits, under the names that they had then.';
 GRANT SELECT ON vacuum_ext.history TO PUBLIC;

@@ -22,7 +22,8 @@ CREATE PROCEDURE vacuum_ext.maintain(
     max_standby_lag text DEFAULT NULL,
     databases text[] DEFAULT NULL,
     jobs integer DEFAULT 1,
-    fail_on text DEFAULT 'error'
+    fail_on text DEFAULT 'error',
+    replace_autovacuum boolean DEFAULT false
 ) LANGUAGE c
 AS 'MODULE_PATHNAME', 'vacuum_ext_maintain';
 COMMENT ON PROCEDURE vacuum_ext.maintain IS

@@ -90,7 +90,8 @@ CREATE PROCEDURE vacuum_ext.run(
     cost_mode text DEFAULT 'shared',
     hint_bits text DEFAULT 'when_dirty',
     max_wal_rate text DEFAULT NULL,
-    max_standby_lag text DEFAULT NULL
+    max_standby_lag text DEFAULT NULL,
+    replace_autovacuum boolean DEFAULT false
 ) LANGUAGE c
 AS 'MODULE_PATHNAME', 'vacuum_ext_run';
 COMMENT ON PROCEDURE vacuum_ext.run IS

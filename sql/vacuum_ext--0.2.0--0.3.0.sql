@@ -111,40 +111,145 @@ AS 'MODULE_PATHNAME', 'vacuum_ext_reset_history';
 COMMENT ON FUNCTION vacuum_ext.reset_history IS
     'Empties history and job_history, and forgets what earlier runs left for the next.';
 
--- It belongs to the store's owner, and ALTER DEFAULT PRIVILEGES must not open it. The owner comes
--- before the rights, because the server's record of initial rights names the owner.
-DO $$
-DECLARE
-    granted record;
-BEGIN
-    EXECUTE pg_catalog.format('ALTER FUNCTION vacuum_ext.reset_history OWNER TO %s', relowner::pg_catalog.regrole)
-    FROM pg_catalog.pg_class WHERE oid OPERATOR(pg_catalog.=) 'vacuum_ext.history_rows'::pg_catalog.regclass;
-    FOR granted IN
-        SELECT a.grantee FROM pg_catalog.pg_proc p,
-            pg_catalog.aclexplode(coalesce(p.proacl, pg_catalog.acldefault('f', p.proowner))) a
-        WHERE p.oid OPERATOR(pg_catalog.=) 'vacuum_ext.reset_history'::pg_catalog.regproc
-            AND a.grantee OPERATOR(pg_catalog.<>) p.proowner
-    LOOP
-        EXECUTE pg_catalog.format('REVOKE ALL ON FUNCTION vacuum_ext.reset_history FROM %s',
-            CASE WHEN granted.grantee OPERATOR(pg_catalog.=) 0 THEN 'PUBLIC'
-            ELSE granted.grantee::pg_catalog.regrole::pg_catalog.text END);
-    END LOOP;
-END $$;
+-- A materialized view cannot gain a column, so new ones take the rows over. Older evidence for
+-- relfrozenxid misses an XID that a multixact has carried to a block that was done. The position stays.
+ALTER MATERIALIZED VIEW vacuum_ext.state_rows RENAME TO old_state_rows;
+ALTER MATERIALIZED VIEW vacuum_ext.history_rows RENAME TO old_history_rows;
+DROP INDEX IF EXISTS vacuum_ext.state_rows_key, vacuum_ext.history_rows_key;
 
--- Older evidence for relfrozenxid misses an XID that a multixact has carried to a block that was
--- done. The position stays. SQL can change these rows only through a REFRESH.
 CREATE OR REPLACE FUNCTION vacuum_ext.rows_of(name text) RETURNS SETOF record
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    RETURN QUERY SELECT relid, number, run_id,
-        CASE WHEN state -> 'pass' ? 'evidence' THEN jsonb_set(state, '{pass,evidence}', 'null') ELSE state END
-    FROM vacuum_ext.state_rows;
+    IF name = 'state_rows' THEN
+        RETURN QUERY SELECT relid, number, run_id,
+            CASE WHEN state -> 'pass' ? 'evidence' THEN jsonb_set(state, '{pass,evidence}', 'null') ELSE state END,
+            0::oid
+        FROM vacuum_ext.old_state_rows;
+    ELSE
+        RETURN QUERY SELECT *, 0::oid, NULL::text, NULL::oid FROM vacuum_ext.old_history_rows;
+    END IF;
 END $$;
+
+CREATE MATERIALIZED VIEW vacuum_ext.state_rows USING heap WITH (vacuum_truncate = false) AS
+SELECT * FROM vacuum_ext.rows_of('state_rows') AS kept (
+    relid oid,
+    number bigint,
+    run_id bigint,
+    state jsonb,
+    datid oid
+) WITH NO DATA;
+CREATE UNIQUE INDEX state_rows_key ON vacuum_ext.state_rows (datid, relid, number, run_id);
 REFRESH MATERIALIZED VIEW vacuum_ext.state_rows;
+COMMENT ON MATERIALIZED VIEW vacuum_ext.state_rows IS
+    'Private: what the last run on each heap left for the next.';
+
+CREATE MATERIALIZED VIEW vacuum_ext.history_rows USING heap WITH (vacuum_truncate = false) AS
+SELECT * FROM vacuum_ext.rows_of('history_rows') AS kept (
+    relid oid,
+    number bigint,
+    run_id bigint,
+    right_on oid,
+    started_at timestamptz,
+    relation text,
+    outcome text,
+    strategy text,
+    workers bigint,
+    pages_scanned bigint,
+    tuples_removed bigint,
+    elapsed_ms bigint,
+    parent text,
+    next_block bigint,
+    pages bigint,
+    pages_skipped_visible bigint,
+    pages_skipped_frozen bigint,
+    pages_truncated bigint,
+    tuples_frozen bigint,
+    tuples_live bigint,
+    tuples_recently_dead bigint,
+    lp_dead_left bigint,
+    index_rounds bigint,
+    indexes_vacuumed text[],
+    relfrozenxid_advanced boolean,
+    buffer_hits bigint,
+    buffer_reads bigint,
+    buffer_dirtied bigint,
+    wal_bytes bigint,
+    delay_ms bigint,
+    reason text,
+    details jsonb,
+    error text,
+    lp_dead_freed bigint,
+    index_pages_read bigint,
+    datid oid,
+    database text,
+    role_oid oid
+) WITH NO DATA;
+CREATE UNIQUE INDEX history_rows_key ON vacuum_ext.history_rows (datid, relid, number, run_id);
+REFRESH MATERIALIZED VIEW vacuum_ext.history_rows;
+COMMENT ON MATERIALIZED VIEW vacuum_ext.history_rows IS 'Private: the rows behind vacuum_ext.history.';
+
+CREATE OR REPLACE VIEW vacuum_ext.history WITH (security_barrier) AS
+SELECT h.run_id, h.started_at, h.relation, h.outcome, h.strategy, h.workers, h.pages_scanned,
+    h.tuples_removed, h.elapsed_ms, h.parent, h.next_block, h.pages, h.pages_skipped_visible,
+    h.pages_skipped_frozen, h.pages_truncated, h.tuples_frozen, h.tuples_live,
+    h.tuples_recently_dead, h.lp_dead_left, h.index_rounds, h.indexes_vacuumed,
+    h.relfrozenxid_advanced, h.buffer_hits, h.buffer_reads, h.buffer_dirtied, h.wal_bytes,
+    h.delay_ms, h.reason, h.details,
+    -- An error can quote a row, as when ANALYZE fails on an expression.
+    CASE WHEN pg_catalog.pg_has_role(CASE WHEN is_here THEN c.relowner ELSE h.role_oid END, 'USAGE')
+        OR pg_catalog.current_setting('is_superuser')::boolean THEN h.error END AS error,
+    CASE WHEN is_here THEN h.relid END AS relid, h.lp_dead_freed, h.index_pages_read,
+    CASE WHEN is_here THEN pg_catalog.current_database()::text ELSE h.database END AS database
+FROM vacuum_ext.history_rows h
+CROSS JOIN LATERAL (SELECT h.datid OPERATOR(pg_catalog.=) 0) AS its (is_here)
+LEFT JOIN pg_catalog.pg_class c ON is_here AND c.oid OPERATOR(pg_catalog.=) h.right_on
+WHERE pg_catalog.pg_has_role('pg_stat_scan_tables', 'USAGE')
+    OR (NOT is_here AND pg_catalog.pg_has_role(h.role_oid, 'USAGE'))
+    OR (is_here AND pg_catalog.pg_has_role('pg_database_owner', 'USAGE') AND c.relisshared IS NOT TRUE)
+    OR CASE WHEN pg_catalog.current_setting('server_version_num')::integer OPERATOR(pg_catalog.<) 170000
+        THEN pg_catalog.pg_has_role(c.relowner, 'USAGE')
+        ELSE pg_catalog.has_table_privilege(c.oid, 'MAINTAIN') END;
+COMMENT ON VIEW vacuum_ext.history IS
+    'The last runs on each heap that you may inspect, in any database that a job here visits, under the names that they had then.';
+
+CALL vacuum_ext.drop_unless_used('MATERIALIZED VIEW vacuum_ext.old_state_rows, vacuum_ext.old_history_rows',
+    'vacuum_ext.history');
+
 CREATE OR REPLACE FUNCTION vacuum_ext.rows_of(name text) RETURNS SETOF record
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     RETURN QUERY EXECUTE format('TABLE vacuum_ext.%I', name);
+END $$;
+
+-- What is new belongs to the store's owner, and ALTER DEFAULT PRIVILEGES must not open it. The owner
+-- comes before the rights, because the server's record of initial rights names the owner.
+DO $$
+DECLARE
+    object pg_catalog.text;
+    granted record;
+BEGIN
+    FOREACH object IN ARRAY ARRAY['FUNCTION vacuum_ext.reset_history',
+        'MATERIALIZED VIEW vacuum_ext.state_rows', 'MATERIALIZED VIEW vacuum_ext.history_rows']
+    LOOP
+        EXECUTE pg_catalog.format('ALTER %s OWNER TO %s', object, relowner::pg_catalog.regrole)
+        FROM pg_catalog.pg_class WHERE oid OPERATOR(pg_catalog.=) 'vacuum_ext.job_rows'::pg_catalog.regclass;
+    END LOOP;
+    FOR granted IN
+        SELECT 'TABLE' AS kind, c.oid::pg_catalog.regclass::pg_catalog.text AS name, a.grantee
+        FROM pg_catalog.pg_class c, pg_catalog.aclexplode(c.relacl) a
+        WHERE c.oid OPERATOR(pg_catalog.=) ANY ('{vacuum_ext.state_rows, vacuum_ext.history_rows}'::pg_catalog.regclass[])
+            AND a.grantee OPERATOR(pg_catalog.<>) c.relowner
+        UNION
+        SELECT 'FUNCTION', p.oid::pg_catalog.regprocedure::pg_catalog.text, a.grantee
+        FROM pg_catalog.pg_proc p,
+            pg_catalog.aclexplode(coalesce(p.proacl, pg_catalog.acldefault('f', p.proowner))) a
+        WHERE p.oid OPERATOR(pg_catalog.=) 'vacuum_ext.reset_history'::pg_catalog.regproc
+            AND a.grantee OPERATOR(pg_catalog.<>) p.proowner
+    LOOP
+        EXECUTE pg_catalog.format('REVOKE ALL ON %s %s FROM %s', granted.kind, granted.name,
+            CASE WHEN granted.grantee OPERATOR(pg_catalog.=) 0 THEN 'PUBLIC'
+            ELSE granted.grantee::pg_catalog.regrole::pg_catalog.text END);
+    END LOOP;
 END $$;
 
 -- CASCADE reaches a user's table that is OF this type.
@@ -275,7 +380,7 @@ COMMENT ON FUNCTION vacuum_ext.explain IS
     'Says what vacuum_ext.vacuum would do with the same arguments, and changes nothing.';
 $sql$);
 
-CALL vacuum_ext.recreate('run', 'max_standby_lag', $sql$
+CALL vacuum_ext.recreate('run', 'replace_autovacuum', $sql$
 CREATE PROCEDURE vacuum_ext.run(
     rel regclass,
     workers integer DEFAULT NULL,
@@ -298,14 +403,15 @@ CREATE PROCEDURE vacuum_ext.run(
     cost_mode text DEFAULT 'shared',
     hint_bits text DEFAULT 'when_dirty',
     max_wal_rate text DEFAULT NULL,
-    max_standby_lag text DEFAULT NULL
+    max_standby_lag text DEFAULT NULL,
+    replace_autovacuum boolean DEFAULT false
 ) LANGUAGE c
 AS 'MODULE_PATHNAME', 'vacuum_ext_run';
 COMMENT ON PROCEDURE vacuum_ext.run IS
     'Vacuums a table in parallel, in a transaction for each heap that holds back no other cleanup.';
 $sql$);
 
-CALL vacuum_ext.recreate('maintain', 'fail_on', $sql$
+CALL vacuum_ext.recreate('maintain', 'replace_autovacuum', $sql$
 CREATE PROCEDURE vacuum_ext.maintain(
     time_budget interval DEFAULT NULL,
     tables text[] DEFAULT '{*}',
@@ -330,7 +436,8 @@ CREATE PROCEDURE vacuum_ext.maintain(
     max_standby_lag text DEFAULT NULL,
     databases text[] DEFAULT NULL,
     jobs integer DEFAULT 1,
-    fail_on text DEFAULT 'error'
+    fail_on text DEFAULT 'error',
+    replace_autovacuum boolean DEFAULT false
 ) LANGUAGE c
 AS 'MODULE_PATHNAME', 'vacuum_ext_maintain';
 COMMENT ON PROCEDURE vacuum_ext.maintain IS

@@ -5,6 +5,7 @@ pub mod inspect;
 pub mod layout;
 pub mod pattern;
 pub mod policy;
+pub mod schedule;
 pub mod search;
 pub mod statistics;
 pub mod survey;

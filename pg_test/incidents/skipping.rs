@@ -104,23 +104,29 @@ fn a_small_purge_is_not_put_off_once_its_entries_are_known_to_lie_in_runs() {
 }
 
 #[test]
-fn a_few_stubs_wait_for_eight_runs_or_jobs_at_most() {
+fn a_few_stubs_wait_for_a_week_however_many_runs_or_jobs_come() {
     for statement in [AUTO, MAINTAIN] {
-        let (_cluster, db) =
-            start(&format!("{BLOATED}; VACUUM ANALYZE t; DELETE FROM t WHERE id = 500"));
+        let (_cluster, db) = start(&format!(
+            "{BLOATED}; VACUUM ANALYZE t; DELETE FROM t WHERE id BETWEEN 481 AND 519"
+        ));
         let stubs = |db: &Session| {
             db.run(statement);
             db.stubs("t")
         };
-        assert_eq!([&db; 10].map(stubs), [1, 1, 1, 1, 1, 1, 1, 1, 0, 0], "{statement}");
+        assert_eq!([&db; 12].map(stubs), [26; 12], "{statement}");
+        db.inject("week_later=on");
+        assert_eq!(stubs(&db), 0, "{statement}");
     }
 }
 
 #[test]
 fn stubs_that_stay_by_request_do_not_keep_a_table_due() {
     let (_cluster, db) =
-        start(&format!("{BLOATED}; VACUUM ANALYZE t; DELETE FROM t WHERE id = 500"));
-    for _ in 0..12 {
+        start(&format!("{BLOATED}; VACUUM ANALYZE t; DELETE FROM t WHERE id BETWEEN 481 AND 519"));
+    for night in 0..12 {
+        if night == 6 {
+            db.inject("week_later=on");
+        }
         db.run("CALL vacuum_ext.maintain(tables => '{t}', strategy => 'selective')");
     }
     assert_eq!(db.int("SELECT count(*) FROM vacuum_ext.history WHERE relation = 'public.t'"), 2);

@@ -167,7 +167,7 @@ fn a_pass_in_two_windows_counts_the_rows_and_the_dead_ones_that_it_did_not_see()
     let _snapshot = db.old_snapshot();
     db.run("DELETE FROM t WHERE id <= 1200");
     db.flush_statistics();
-    db.run(job);
+    db.run(&job.replace("'1 h'", "NULL"));
     assert_eq!(db.stored("t"), 3200);
     assert_eq!(db.class("t", "(reltuples, pg_stat_get_dead_tuples(oid))"), "(2800,400)");
 }

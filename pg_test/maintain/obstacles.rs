@@ -166,24 +166,6 @@ fn a_strangers_failing_drops_cost_one_table_and_with_a_budget_none() {
 }
 
 #[test]
-fn a_task_that_waits_for_its_database_outlasts_one_that_overtakes_it() {
-    let (cluster, holder, stranger) = two_tables();
-    let db = cluster.connect();
-    let pause = db.pause_at("job_hand_out@1");
-    // What the caller sets replaces the database's own.
-    db.inject("planned=hold(1)");
-    let job = db.spawn(&format!("{CALL})"));
-    evict(&stranger);
-    holder.run("SELECT pg_advisory_unlock(1)");
-    pause.reached();
-    // By then the first task's delay is over.
-    waiter(&stranger, "0.2 s");
-    pause.release();
-    job.rows();
-    assert_eq!(last_job(&db).int("tables_done"), 2);
-}
-
-#[test]
 fn after_the_deadline_no_worker_starts_only_to_look() {
     let cluster = Cluster::start();
     let db = cluster.connect();

@@ -243,7 +243,7 @@ fn under_older_sql_each_call_vacuums_and_warns_once() {
         assert!(said.len() == 1 && said[0].message.contains(about), "{call}: {said:?}");
         assert!(said[0].severity == "WARNING" && said[0].hint.contains(UPDATE));
     };
-    for (version, is_recorded) in [("0.1.0", false), ("0.2.0", true)] {
+    for version in ["0.1.0", "0.2.0"] {
         install_release(&db, version);
         for call in [
             "SELECT vacuum_ext.vacuum('t')",
@@ -255,7 +255,7 @@ fn under_older_sql_each_call_vacuums_and_warns_once() {
             assert_warned(&format!("from {version} to {VERSION} is due"), call);
             let rows =
                 db.int("SELECT count(*) FROM vacuum_ext.history WHERE relid = 't'::regclass");
-            assert_eq!((db.stored("t"), rows), (6400, i64::from(is_recorded)), "{call}");
+            assert_eq!((db.stored("t"), rows), (6400, 0), "{call}");
             db.run("DROP TABLE t");
         }
     }

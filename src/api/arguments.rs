@@ -2,6 +2,7 @@
 
 use crate::engine::options::{Hints, Options};
 use crate::jobs::request::Request;
+use crate::pg::catalog::security;
 use crate::pg::process::lock::Wait;
 use crate::pg::process::server;
 use crate::pg::process::throttle::wal::WalLimits;
@@ -69,7 +70,22 @@ pub fn common_request(call: &Call) -> Request {
         options,
         process_toast: call.bool("process_toast").unwrap_or(true),
         and_analyze: flag("and_analyze"),
+        ..Request::default()
     }
+}
+
+/// For `run` and `maintain`.
+pub fn replaces_autovacuum(call: &Call) -> bool {
+    let replaces = call.bool("replace_autovacuum") == Some(true);
+    if replaces && !security::may_signal_autovacuum() {
+        Error::new(
+            Code::ERRCODE_INSUFFICIENT_PRIVILEGE,
+            "permission denied for the argument replace_autovacuum",
+            "It needs a superuser or, from PostgreSQL 18, a member of pg_signal_autovacuum_worker.",
+        )
+        .raise();
+    }
+    replaces
 }
 
 /// The arguments that `shrink` has too: how hard to work, and for how long.

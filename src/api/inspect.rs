@@ -7,10 +7,10 @@ use crate::inspect::{self, heaps, map_check};
 use crate::jobs::history::state::States;
 use crate::jobs::messages::skipped;
 use crate::pg::catalog::{Class, Kind, Target};
-use crate::pg::check_for_interrupts;
 use crate::pg::heap::{Heap, visibility_map};
 use crate::pg::runtime::error::Error;
 use crate::pg::sql::call::{Call, sql_function};
+use crate::pg::{Oid, check_for_interrupts};
 use model::Block;
 use model::inspect::picture::Picture;
 use model::inspect::runs::{Run, Runs};
@@ -111,7 +111,7 @@ fn advise(call: &Call) {
     let least_truncation = inspect::upkeep::LEAST_UNATTENDED_TRUNCATION;
     let options = Options { least_truncation, ..Options::default() };
     let (sampling, mut rows) = (sampling(call), call.rows());
-    let states = States::all();
+    let states = States::in_database(Oid::INVALID);
     let past = |heap: &Heap| states.past(heap);
     for (_, advice) in Advisor::new(&options, sampling, &past).advise_all() {
         rows.push(&advice);

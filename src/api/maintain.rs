@@ -1,13 +1,13 @@
 //! The procedure `maintain`, and the functions that go with it.
 
-use super::arguments::{choice, common_request, within};
+use super::arguments::{choice, common_request, replaces_autovacuum, within};
 use super::vacuum::permit_to_commit;
 use crate::inspect::{health, upkeep};
 use crate::jobs::history::job_log::Ending;
 use crate::jobs::maintain::databases::Databases;
-use crate::jobs::maintain::schedule::{self, Assignment};
+use crate::jobs::maintain::leader::{self, Assignment};
 use crate::jobs::maintain::selection::Selection;
-use crate::jobs::maintain::tally::Verdict;
+use crate::jobs::maintain::summary::Verdict;
 use crate::pg::process::lock::Wait;
 use crate::pg::runtime::error::{Code, Error};
 use crate::pg::runtime::transaction::Transactions;
@@ -32,7 +32,8 @@ enum FailOn {
 fn maintain(call: &Call) {
     let permit = permit_to_commit(call, "vacuum_ext.maintain");
     let mut request = common_request(call);
-    request.options.lock_wait = lock_wait(call);
+    (request.is_job, request.options.lock_wait) = (true, lock_wait(call));
+    request.replaces_autovacuum = replaces_autovacuum(call);
     request.options.yield_to_locks = call.bool("yield_to_locks").unwrap_or(true);
     if request.options.truncate.is_none() {
         request.options.least_truncation = upkeep::LEAST_UNATTENDED_TRUNCATION;
@@ -48,7 +49,7 @@ fn maintain(call: &Call) {
     let analyzes = call.bool("and_analyze");
     let assignment = Assignment { request, analyzes, selection, databases, jobs };
     // Only an error marks a run as failed in pg_cron.
-    if let Some(error) = failure(schedule::run(&permit, assignment), fail_on) {
+    if let Some(error) = failure(leader::run(&permit, assignment), fail_on) {
         error.raise();
     }
 }

@@ -54,7 +54,7 @@ fn shrink(call: &Call) {
     let permit = permit_to_commit(call, "vacuum_ext.shrink");
     let flag = |name| call.bool(name).unwrap_or(true);
     let options = Options { yield_to_locks: flag("yield_to_locks"), ..pace(call) };
-    let request = Request { options, process_toast: false, and_analyze: false };
+    let request = Request { options, ..Request::default() };
     let (reindex, keep_order) = (flag("reindex"), flag("keep_order"));
     let order = Order::new(request, reindex, keep_order, lock_timeout(call));
     family::shrink(call.relation(), &order, &permit);

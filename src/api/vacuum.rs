@@ -1,12 +1,13 @@
 //! `vacuum` and `run`: one table, with its partitions and TOAST tables.
 
-use super::arguments::table_request;
-use crate::engine::report::Outcome;
+use super::arguments::{replaces_autovacuum, table_request};
 use crate::jobs::messages::name_of;
+use crate::jobs::request::Request;
 use crate::jobs::table::vacuum_table;
 use crate::pg::runtime::error::{Code, Error};
 use crate::pg::runtime::transaction::{Permit, Transactions};
 use crate::pg::sql::call::{Call, sql_function};
+use model::schedule::outcome::Outcome;
 
 sql_function!("vacuum_ext_vacuum", vacuum);
 sql_function!("vacuum_ext_run", run);
@@ -22,7 +23,7 @@ fn vacuum(call: &Call) {
 
 fn run(call: &Call) {
     let permit = permit_to_commit(call, "vacuum_ext.run");
-    let request = table_request(call);
+    let request = Request { replaces_autovacuum: replaces_autovacuum(call), ..table_request(call) };
     let reports = vacuum_table(call.relation(), &request, &permit, Transactions::Procedure);
     // A procedure returns no rows, so say what a report would have shown.
     let mut undone = reports.iter().filter(|report| report.outcome != Outcome::Done);

@@ -49,7 +49,7 @@ pub struct Options {
     pub cost_mode: Mode,
     pub wal_limits: WalLimits,
     pub hints: Hints,
-    /// For any lock: the table's, an index's, or that of a catalog row.
+    /// For any lock: the table's, an index's, or that of a catalog row. `AtMost` covers pins too.
     pub lock_wait: Wait,
     pub own_ages: OwnAges,
     /// Whether the transaction is the run's alone.
@@ -58,6 +58,12 @@ pub struct Options {
     pub scan_unfrozen: bool,
     /// Earlier runs have done every block before `first_block`.
     pub resumes: bool,
+    /// The last of those had no time for its index pass.
+    pub was_stalled: bool,
+    /// One of them has gone on without that pass.
+    pub has_left_stubs: bool,
+    /// Autovacuum comes for so many dead rows and this share of the live ones, unless it is off.
+    pub autovacuum_rule: Option<(f64, f64)>,
     /// No `ANALYZE` follows, so take a sample of the pages that are skipped for `reltuples`.
     pub recounts: bool,
     /// Index expressions see the search path that the server's own `VACUUM` would show them.
@@ -65,6 +71,40 @@ pub struct Options {
     /// What earlier runs have proved about every block before `first_block`.
     pub evidence: Option<Horizon>,
 }
+pointer_free!(Options {
+    workers,
+    most_workers,
+    strategy,
+    index_cleanup,
+    freeze,
+    disable_page_skipping,
+    verbose,
+    truncate,
+    least_truncation,
+    work_mem_kb,
+    ring_kb,
+    first_block,
+    last_block,
+    deadline,
+    times_out_at,
+    yield_to_locks,
+    cost_delay_ms,
+    cost_limit,
+    cost_mode,
+    wal_limits,
+    hints,
+    lock_wait,
+    own_ages,
+    owns_transaction,
+    scan_unfrozen,
+    resumes,
+    was_stalled,
+    has_left_stubs,
+    autovacuum_rule,
+    recounts,
+    path_as_in_core,
+    evidence
+});
 
 impl Options {
     pub fn rate(&self, server: &Server) -> Rate {

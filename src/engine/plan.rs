@@ -13,6 +13,7 @@ use crate::pg::process::server::{self, Server};
 use crate::pg::runtime::error::{Code, Error};
 use crate::pg::runtime::inject;
 use crate::pg::runtime::settings::{POSTPONE_PRUNING, SEARCH_BTREES, SPLIT_BTREES};
+use crate::pg::sql::store;
 use crate::pg::stats::aging;
 use crate::pg::stats::unreaped::Unreaped;
 use model::Block;
@@ -139,6 +140,10 @@ impl<'h> Plan<'h> {
             reads: planner.finish(),
             unreaped: None,
         }
+    }
+
+    pub fn has_waited_enough(&self) -> bool {
+        self.past.has_waited_enough(store::clock())
     }
 
     pub fn covers_table(&self) -> bool {

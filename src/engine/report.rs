@@ -1,6 +1,7 @@
 //! The row that tells what a run did. Its fields are the columns of `vacuum_ext.report`.
 
 use super::plan::Plan;
+use super::steps::choose;
 use super::steps::finish::Finished;
 use super::steps::truncate::Truncation;
 use super::team::step::STEP_NAMES;
@@ -8,37 +9,20 @@ use super::team::totals::{Effort, RunTotals, tenths};
 use crate::pg::Oid;
 use crate::pg::process::usage::Usage;
 use crate::pg::process::watch::Stop;
+use crate::pg::runtime::error::Error;
+use crate::pg::sql::store;
 use model::Block;
-use model::layout::xid::Horizon;
-use model::policy::past::LastRun;
-use model::policy::search::Record;
-use model::policy::settling::Settling;
+use model::policy::budget;
+use model::policy::memory::Learned;
 use model::policy::strategy::Strategy;
+use model::schedule::outcome::Outcome;
 use serde::Serialize;
 use std::collections::BTreeMap;
 
 /// An index is named in the reason if it took this share of a run that was long enough to matter.
 const DOMINANT_SHARE: f64 = 0.5;
 const NOTICEABLE_MS: f64 = 100.0;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Outcome {
-    #[default]
-    Done,
-    OutOfTime,
-    Yielded,
-    Locked,
-}
-
-impl From<Stop> for Outcome {
-    fn from(stop: Stop) -> Self {
-        match stop {
-            Stop::Deadline => Outcome::OutOfTime,
-            Stop::Waiter(_) => Outcome::Yielded,
-        }
-    }
-}
+const NOTICEABLE_PAGES: u64 = 100;
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Report {
@@ -79,30 +63,20 @@ pub struct Report {
     /// An empty tail is still there, because its lock was not to be had in time.
     #[serde(skip)]
     pub is_untruncated: bool,
-    /// It scanned the table's last page, and it or earlier windows all before that.
+    /// The page of the heap or of an index whose pin has stopped it.
     #[serde(skip)]
-    pub ends_pass: bool,
-    /// See `Past`.
+    pub pin: Option<(Oid, Block)>,
+    /// It went on from where an earlier job had stopped.
     #[serde(skip)]
-    pub index_pages_to_recycle: u32,
-    /// See `Past`.
+    pub has_resumed: bool,
+    /// No window is long enough for its indexes, so it has called for autovacuum.
     #[serde(skip)]
-    pub searches: Vec<Record>,
-    /// For the next run's strategy, if this one saw the whole table.
+    pub has_handed_over: bool,
+    /// With the outcome `failed`.
     #[serde(skip)]
-    pub last_run: Option<LastRun>,
-    /// See `Past`.
+    pub error: Option<Error>,
     #[serde(skip)]
-    pub settling: Settling,
-    /// The scan got this far, which is past `next_block` if its round was cut short.
-    #[serde(skip)]
-    pub scanned_to: Block,
-    /// Some pages between those two were postponed, and have not been pruned.
-    #[serde(skip)]
-    pub has_unpruned: bool,
-    /// No other page before `scanned_to` holds an older ID. See `Options::evidence`.
-    #[serde(skip)]
-    pub evidence: Option<Horizon>,
+    pub learned: Option<Learned>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -145,7 +119,7 @@ impl Report {
     /// For a heap on which no work began.
     pub fn untouched(relation: Oid, outcome: Outcome, first_block: Block, reason: String) -> Self {
         let (relation, next_block) = (relation.to_u32(), Some(first_block));
-        Self { relation, outcome, next_block, scanned_to: first_block, reason, ..Self::default() }
+        Self { relation, outcome, next_block, reason, ..Self::default() }
     }
 
     pub(in crate::engine) fn new(plan: &Plan, totals: &RunTotals, finished: Finished) -> Self {
@@ -159,7 +133,7 @@ impl Report {
         let decision = totals.decision.as_ref();
         let mut report = Self {
             relation: plan.heap.oid().to_u32(),
-            outcome: totals.stop.map_or(Outcome::Done, Outcome::from),
+            outcome: totals.stop.map_or(Outcome::Done, Stop::outcome),
             strategy: decision.map(|decision| decision.strategy),
             workers: totals.workers,
             pages_scanned: scan_counts.pages + scan_counts.eager_pages,
@@ -181,25 +155,57 @@ impl Report {
             index_rounds: totals.index_rounds,
             indexes_vacuumed,
             relfrozenxid_advanced: finished.relfrozenxid_advanced,
-            evidence: finished.evidence,
             truncation: finished.truncation,
-            ends_pass: finished.ends_pass,
-            last_run: finished.last_run,
-            index_pages_to_recycle: finished.index_pages_to_recycle,
-            searches: finished.searches,
+            has_handed_over: finished.has_handed_over,
+            pin: match (totals.pinned_block, totals.pinned_leaf) {
+                (_, Some((at, block))) => Some((plan.indexes[at].0.oid(), block)),
+                (block, None) => block.map(|block| (plan.heap.oid(), block)),
+            },
             usage: total.usage,
             delay_ms: total.delay_ms.round() as u64,
             reason: decision.map(|decision| decision.reason.clone()).unwrap_or_default(),
-            settling: plan.settled.settling,
-            scanned_to: totals.scanned_to,
-            has_unpruned: scan_counts.postponed_horizon.is_some(),
             ..Self::default()
         };
+        report.learned = Some(Learned {
+            outcome: report.outcome,
+            pages: plan.pages,
+            next_block: report.next_block,
+            scanned_to: totals.scanned_to,
+            has_unpruned: scan_counts.postponed_horizon.is_some(),
+            evidence: finished.evidence.map(store::widen_horizon),
+            ends_pass: finished.ends_pass,
+            stubs_left: report.lp_dead_left,
+            last_run: finished.last_run,
+            index_pages_to_recycle: finished.index_pages_to_recycle,
+            searches: choose::remember_searches(plan, totals),
+            settling: plan.settled.settling,
+            index_costs: choose::remember_costs(plan, totals),
+        });
         for clause in remarks(plan, totals, &details) {
             report.remark(&clause);
         }
+        if report.has_handed_over {
+            report.remark(
+                "it has raised the count of dead rows, so that autovacuum does the indexes",
+            );
+        }
         report.details = Some(details);
         report
+    }
+
+    /// What is known of the work before the error stays.
+    pub fn failed(self, error: Error) -> Self {
+        let reason = "An error ended the work on it.".into();
+        Self { outcome: Outcome::Failed, reason, error: Some(error), ..self }
+    }
+
+    /// For a run that did so little that its steps tell nothing, and would be most of its record.
+    pub fn abridge(&mut self) {
+        let pages = u64::from(self.pages_scanned) + self.index_pages_read;
+        let is_slight = pages < NOTICEABLE_PAGES && (self.elapsed_ms as f64) < NOTICEABLE_MS;
+        if let Some(details) = self.details.as_mut().filter(|_| is_slight) {
+            (details.steps, details.indexes) = Default::default();
+        }
     }
 
     pub fn refuse_truncation(&mut self) {
@@ -215,12 +221,17 @@ impl Report {
 
 fn remarks(plan: &Plan, totals: &RunTotals, details: &Details) -> impl Iterator<Item = String> {
     let stop = totals.stop.map(|stop| match stop {
-        Stop::Waiter(_) => format!("it let go because {stop}"),
-        Stop::Deadline if totals.stopped_in_indexes && totals.index_rounds == 0 => format!(
-            "one index pass, over {} pages, does not fit in the time budget",
-            plan.index_pages()
+        Stop::Waiter(_) | Stop::Pin => format!("it let go because {stop}"),
+        Stop::Deadline if totals.is_stalled() => format!(
+            "one index pass, over {} pages, does not fit in the time budget, and a time_budget of \
+             {} for this table should do",
+            plan.index_pages(),
+            as_interval(budget::for_one_round(totals.round_ms))
         ),
         Stop::Deadline => stop.to_string(),
+    });
+    let leaf = totals.pinned_leaf.map(|(at, block)| {
+        format!("block {block} of index {} is pinned", plan.indexes[at].0.name())
     });
     let pin = totals.pinned_block.map(|block| format!("block {block} is pinned, so not frozen"));
     let standby = totals.slow_standby.map(|sender| {
@@ -263,9 +274,16 @@ fn remarks(plan: &Plan, totals: &RunTotals, details: &Details) -> impl Iterator<
     let eager = (totals.scan_counts.eager_pages > 0).then(|| {
         format!("it read {} all-visible pages to freeze them early", totals.scan_counts.eager_pages)
     });
-    [stop, standby, pin, failsafe, held, searched, fell_short, eager, serial, slowest]
+    [stop, standby, leaf, pin, failsafe, held, searched, fell_short, eager, serial, slowest]
         .into_iter()
         .flatten()
+}
+
+fn as_interval(ms: f64) -> String {
+    match (ms / 1e3).ceil() {
+        seconds @ ..=180.0 => format!("'{seconds} s'"),
+        seconds => format!("'{} min'", (seconds / 60.0).ceil()),
+    }
 }
 
 impl Details {

@@ -10,6 +10,7 @@ use crate::engine::steps::choose;
 use crate::pg::catalog::{Class, Target, security};
 use crate::pg::heap::Heap;
 use crate::pg::process::lock::{self, Wait};
+use crate::pg::process::proc_array;
 use crate::pg::runtime::error::{Code, Error};
 use crate::pg::runtime::memory::in_scratch_memory;
 use crate::pg::runtime::text::sentence;
@@ -23,16 +24,16 @@ use model::policy::past::Past;
 use model::policy::staleness::Staleness;
 use model::policy::strategy::{self, Decision, Strategy};
 use model::policy::worth::{self, Gain};
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::{Serialize, Serializer};
 use std::cell::OnceCell;
 use std::cmp::Reverse;
 
 /// The columns of `vacuum_ext.advice`, which include those of `vacuum_ext.explanation`.
-#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct Advice {
     pub relation: u32,
     /// `None` if no vacuum is due.
-    #[serde(serialize_with = "or_none", deserialize_with = "unless_none")]
+    #[serde(serialize_with = "or_none")]
     pub strategy: Option<Strategy>,
     pub reason: String,
     /// `None` if the pages could not be read.
@@ -57,16 +58,12 @@ pub struct Advice {
     pub puts_off: Option<u32>,
 }
 
-impl Advice {
-    pub fn is_held_by_feedback(&self) -> bool {
-        matches!(&self.horizon_holder, Some(Holder { blocker: Some(blocker) }) if blocker.is_feedback())
-    }
-}
-
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Holder {
     /// `None` if no view shows it.
     pub blocker: Option<Blocker>,
+    /// Where it keeps the table's horizon.
+    pub xid: u32,
 }
 
 impl Holder {
@@ -82,7 +79,7 @@ impl Holder {
     }
 }
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Work {
     pub aggressive: bool,
     pub workers: u32,
@@ -102,10 +99,6 @@ fn or_none<S: Serializer>(strategy: &Option<Strategy>, to: S) -> Result<S::Ok, S
         Some(strategy) => strategy.serialize(to),
         None => to.serialize_str("none"),
     }
-}
-
-fn unless_none<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Strategy>, D::Error> {
-    serde_json::Value::deserialize(from).map(|word| serde_json::from_value(word).ok())
 }
 
 /// Finds what earlier runs on a heap have left.
@@ -177,6 +170,21 @@ impl<'a> Advisor<'a> {
         })
     }
 
+    /// For a table whose pages are not ours to read, if it is so old that somebody must act: one of
+    /// another access method, or another connection's temporary table.
+    pub fn advise_unreadable(&self, target: Target) -> Option<Advice> {
+        let class = Class::find(target.oid).filter(|class| class.check_is_heap().is_err())?;
+        let mut advice = self.unseen(target, &class, "It is old.".into());
+        if class.is_others_temp {
+            let owner = proc_array::owner_of(class.schema);
+            advice.blocked_by =
+                owner.map(|pid| format!("backend {pid}, whose temporary table it is"));
+        }
+        let is_old =
+            if class.is_others_temp { advice.age.share >= 1.0 } else { advice.age.can_advance };
+        (class.frozen.xid.is_normal() && is_old).then_some(advice)
+    }
+
     /// In doubt a run is due, and will find out.
     fn unseen(&self, target: Target, class: &Class, reason: String) -> Advice {
         let one_page = Gain { modified_pages: 1, improved_pages: 1, ..Gain::default() };
@@ -197,14 +205,20 @@ impl<'a> Advisor<'a> {
         let may_have_work = sample.improved_pages > 0
             || sample.pages_read < scan_counts.pages
             || (may_reap && scan_counts.stubs > 0);
-        if may_have_work && plan.past.has_waited_enough() {
-            let clause = format!("it has been put off {} times", plan.past.put_off);
+        let has_waited_enough = plan.has_waited_enough();
+        if may_have_work && has_waited_enough {
+            let clause = "it has been put off for a week".into();
             chores.push(upkeep::Chore { pages: 1, clause });
         }
         let upkeep_pages = chores.iter().map(|chore| chore.pages).sum();
         let is_catalog = heaps::is_catalog(target);
-        let can_wait = is_catalog && !plan.past.has_waited_enough();
-        let gain = Gain { upkeep_pages, can_wait, ..gain(&sample, &decision) };
+        let is_settled = heap.vacuums() > 0 || heap.recorded_visible() > 0;
+        let gain = Gain {
+            upkeep_pages,
+            can_wait: is_catalog && !has_waited_enough,
+            settled_rows: is_settled.then(|| heap.recorded_size().rows as u64),
+            ..gain(&sample, &decision)
+        };
 
         let asked_to_freeze = self.options.freeze && cutoffs.table.precedes(cutoffs.freeze);
         let is_due = gain.is_worthwhile()
@@ -238,7 +252,7 @@ impl<'a> Advisor<'a> {
             troubles.push("nothing is wrong with it".into());
         }
         let changes = match self.counts_changes {
-            true => changes::of_heap(heap, scan_counts.removed + sample.stubs_now, self.sampling),
+            true => changes::of_heap(plan, scan_counts.removed + sample.stubs_now, self.sampling),
             false => Changes::default(),
         };
         Advice {
@@ -247,7 +261,7 @@ impl<'a> Advisor<'a> {
             work: Some(work),
             is_catalog,
             blocked_by: holder.as_ref().map(Holder::name),
-            needs_analyze: changes.staleness == Staleness::Stale,
+            needs_analyze: changes.staleness != Staleness::Fresh,
             changes,
             horizon_holder: holder,
             puts_off: (may_have_work && !is_due).then(|| heap.filenode()),
@@ -257,7 +271,8 @@ impl<'a> Advisor<'a> {
 
     fn holder(&self, heap: &Heap, plan: &Plan) -> Holder {
         let all = self.blockers.get_or_init(blockers::of_cleanup);
-        Holder { blocker: blockers::of_horizon(all, &heap.class, plan.cutoffs.oldest.xid).cloned() }
+        let horizon = plan.cutoffs.oldest.xid;
+        Holder { blocker: blockers::of_horizon(all, &heap.class, horizon).cloned(), xid: horizon.0 }
     }
 }
 
@@ -319,7 +334,7 @@ fn gain(sample: &Sample, decision: &Decision) -> Gain {
         modified_pages: scan_counts.pages.into(),
         improved_pages: sample.improved_pages + stub_pages,
         dead_pages: sample.pages_filled_by(scan_counts.removed + stubs),
-        removes_rows: scan_counts.removed > 0,
+        dead_rows: scan_counts.removed,
         ..Gain::default()
     }
 }

@@ -4,17 +4,20 @@
 //! a row is new to the statistics if its transaction is younger than the one that wrote them.
 
 use super::heaps;
+use crate::engine::plan::Plan;
 use crate::pg::catalog::{Class, Kind};
 use crate::pg::heap::{Heap, visibility_map};
 use crate::pg::process::lock::{Lock, Wait};
 use crate::pg::runtime::memory::in_scratch_memory;
+use crate::pg::sql::store;
 use crate::pg::stats::staleness;
 use crate::pg::storage::relation::Relation;
 use crate::pg::{Oid, check_for_interrupts};
 use model::inspect::sample::{Candidates, Sampling};
 use model::layout::page::ItemState;
 use model::layout::xid::Xid;
-use model::policy::staleness::{self as rules, Staleness};
+use model::policy::past::LONGEST_WAIT_MICROS;
+use model::policy::staleness::{self as rules, Analysis, Staleness};
 use serde::{Deserialize, Serialize};
 
 /// Enough to see a change of a few percent. The server's count sees smaller ones.
@@ -28,7 +31,8 @@ pub struct Changes {
 }
 
 /// `dead_rows` stand in for deletions if the server has lost its count.
-pub fn of_heap(heap: &Heap, dead_rows: u64, sampling: Sampling) -> Changes {
+pub fn of_heap(plan: &Plan, dead_rows: u64, sampling: Sampling) -> Changes {
+    let heap = plan.heap;
     if !staleness::can_be_analyzed(heap) {
         return Changes { staleness: Staleness::Fresh, are_counted: true };
     }
@@ -48,7 +52,12 @@ pub fn of_heap(heap: &Heap, dead_rows: u64, sampling: Sampling) -> Changes {
         (since, false) => look(heap, since, Pages::All, sampling),
     };
     let changes = counted.max(seen.new_rows).max(if are_counted { 0 } else { dead_rows });
-    let staleness = staleness::rule(Some(heap)).judge(changes as f64, rows);
+    let can_wait =
+        are_counted && store::clock() - staleness::analyzed_at(heap) < LONGEST_WAIT_MICROS;
+    let analysis =
+        Analysis { sample_rows: staleness::sample_rows(), buffers: plan.past.analysis_buffers };
+    let least = if can_wait { analysis.least_changes(rows) } else { 0.0 };
+    let staleness = staleness::rule(Some(heap)).judge(changes as f64, rows, least);
     // Rows that have been vacuumed away leave only their holes, which do not say since when.
     let least = if seen.has_holes && !are_counted { Staleness::Changed } else { Staleness::Fresh };
     Changes { staleness: staleness.max(least), are_counted }
@@ -73,7 +82,9 @@ pub fn of_family(
     let staleness = match since {
         None if rows > 0.0 => Staleness::Stale,
         None => Staleness::Fresh,
-        Some(_) => staleness::rule(None).judge((new as f64).max((rows - before).abs()), before),
+        Some(_) => {
+            staleness::rule(None).judge((new as f64).max((rows - before).abs()), before, 0.0)
+        }
     };
     (staleness, rows as u64)
 }

@@ -14,7 +14,7 @@ WITH counter (check_name, ids, forced, failsafe, own_option) AS (
     -- Only that one is named, since a name costs several catalog lookups.
     SELECT check_name, oldest.oid::regclass::text AS name, oldest.*
     FROM counter, LATERAL (
-        SELECT oid, relpersistence = 't' AS is_temporary, age, own_forced
+        SELECT oid, relpersistence = 't' AS is_temporary, relam = 2 AS is_heap, age, own_forced
         FROM pg_class, LATERAL (SELECT
             CASE check_name WHEN 'xid_age' THEN age(relfrozenxid) ELSE mxid_age(relminmxid) END,
             CASE WHEN reloptions IS NULL THEN forced ELSE least(forced, (
@@ -26,6 +26,7 @@ WITH counter (check_name, ids, forced, failsafe, own_option) AS (
 ), aged (check_name, database, subject, age, forced, remedy) AS (
     SELECT check_name, current_database()::text, name, age, own_forced,
            CASE WHEN is_temporary THEN 'SELECT * FROM vacuum_ext.blockers(); -- names its connection'
+                WHEN NOT is_heap THEN format('VACUUM (FREEZE) %s;', name)
                 ELSE format('CALL vacuum_ext.run(%L, "freeze" => true);', name) END
     FROM oldest_table
     UNION ALL
@@ -69,7 +70,7 @@ WITH counter (check_name, ids, forced, failsafe, own_option) AS (
                    ' AND c.relnamespace = ''vacuum_ext''::pg_catalog.regnamespace'
                    ' AND l.mode IN (''ShareLock'', ''ShareRowExclusiveLock'', ''ExclusiveLock'', ''AccessExclusiveLock'');'
                WHEN 'keyless' THEN format('CREATE UNIQUE INDEX ON vacuum_ext.%I (%s, number, run_id);',
-                   relation, CASE relation WHEN 'job_rows' THEN 'role_oid' ELSE 'relid' END)
+                   relation, CASE relation WHEN 'job_rows' THEN 'role_oid' ELSE 'datid, relid' END)
                WHEN 'altered' THEN '/* Undo the change, or drop and create the extension, which loses its history. */'
                ELSE format('REFRESH MATERIALIZED VIEW vacuum_ext.%I;', relation) END
     FROM jsonb_to_recordset($1 -> 'flaws') AS (relation text, trouble text)

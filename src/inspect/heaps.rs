@@ -52,7 +52,7 @@ pub(super) fn is_catalog(target: Target) -> bool {
         || Class::find(target.right_on).is_some_and(|class| class.name.starts_with("vacuum_ext."))
 }
 
-fn with_toast(class: Class, wanted: bool) -> impl Iterator<Item = Target> {
+pub fn with_toast(class: Class, wanted: bool) -> impl Iterator<Item = Target> {
     let toast = class.toast.filter(|_| wanted).map(|toast| Target::toast(toast, class.oid));
     [Target::table(class.oid, class.partition_of())].into_iter().chain(toast)
 }
@@ -67,14 +67,14 @@ pub fn of_table(root: Class, toast: bool) -> Vec<Target> {
     members.filter(|c| c.kind != Kind::Partitioned).flat_map(|c| with_toast(c, toast)).collect()
 }
 
-/// Every heap of this database on whose table the caller has a right, catalogs and TOAST included.
+/// Every table and materialized view of this database on which the caller has a right.
+pub fn tables(has_right: fn(&Class) -> bool) -> Vec<Class> {
+    let all = in_scratch_memory(catalog::tables).into_iter().inspect(|_| check_for_interrupts());
+    all.filter_map(|oid| in_scratch_memory(|| Class::find(oid).filter(has_right))).collect()
+}
+
+/// Those that are heaps which we can read, catalogs included, with their TOAST tables.
 pub fn of_database(has_right: fn(&Class) -> bool) -> Vec<Target> {
-    in_scratch_memory(|| {
-        (catalog::tables().into_iter())
-            .inspect(|_| check_for_interrupts())
-            .filter_map(Class::find)
-            .filter(|class| check_is_readable(class).is_ok() && has_right(class))
-            .flat_map(|class| with_toast(class, true))
-            .collect()
-    })
+    let readable = tables(has_right).into_iter().filter(|class| check_is_readable(class).is_ok());
+    in_scratch_memory(|| readable.flat_map(|class| with_toast(class, true)).collect())
 }

@@ -1,8 +1,9 @@
 //! `ANALYZE` of one relation, within a run's limits of time and of waiting.
 
+use super::autovacuum;
 use super::request::Request;
 use crate::pg::Oid;
-use crate::pg::catalog::{Class, security};
+use crate::pg::catalog::{Class, Target, security};
 use crate::pg::index::Index;
 use crate::pg::process::lock::{Lock, Wait};
 use crate::pg::process::server::Server;
@@ -14,6 +15,7 @@ use crate::pg::runtime::transaction::{self, Transactions};
 use crate::pg::sql::analyze;
 use crate::pg::storage::buffer::Ring;
 use crate::pg::storage::relation::{Relation, Unavailable};
+use model::schedule::outcome::Need;
 use std::time::Duration;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,6 +25,15 @@ pub enum Undone {
     Stopped(Stop),
     /// Wraparound is so near that the server hands out no more.
     NoXid,
+}
+
+impl Undone {
+    pub fn need(self) -> Need {
+        match self {
+            Undone::Locked(_) | Undone::Stopped(Stop::Waiter(_) | Stop::Pin) => Need::Release,
+            Undone::Stopped(Stop::Deadline) | Undone::NoXid => Need::NextJob,
+        }
+    }
 }
 
 impl std::fmt::Display for Undone {
@@ -55,11 +66,14 @@ pub fn analyze_here(oid: Oid, request: &Request) -> Result<(), Undone> {
     }
     // Unlike a vacuum, `ANALYZE` waits with a snapshot that counts. To give way to a concurrent
     // index build is then an outcome, and no error.
-    let wait = || match request.wait() {
+    let bounded = |wait| match wait {
         Wait::Yes if settings::lock_timeout().is_none() => Wait::AtMost(Duration::MAX),
         wait => wait,
     };
-    let table = match Relation::open(oid, Lock::Vacuum, wait()) {
+    let wait = || bounded(request.wait());
+    let first =
+        autovacuum::make_way(Target::table(oid, None), request, None).map_or(Wait::No, bounded);
+    let table = match Relation::open(oid, Lock::Vacuum, first) {
         Ok(table) => table,
         Err(Unavailable::Dropped) => return Ok(()),
         Err(Unavailable::Locked) => return Err(Undone::Locked(oid)),

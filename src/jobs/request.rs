@@ -8,44 +8,16 @@ use crate::pg::runtime::error::Error;
 use crate::pg::runtime::settings;
 use std::time::{Duration, Instant};
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Request {
     pub options: Options,
     pub process_toast: bool,
     pub and_analyze: bool,
+    pub replaces_autovacuum: bool,
+    /// It is `maintain`'s: it goes on where the last stopped, and leaves others' work to them.
+    pub is_job: bool,
 }
-pointer_free!(Request { options, process_toast, and_analyze });
-pointer_free!(Options {
-    workers,
-    most_workers,
-    strategy,
-    index_cleanup,
-    freeze,
-    disable_page_skipping,
-    verbose,
-    truncate,
-    least_truncation,
-    work_mem_kb,
-    ring_kb,
-    first_block,
-    last_block,
-    deadline,
-    times_out_at,
-    yield_to_locks,
-    cost_delay_ms,
-    cost_limit,
-    cost_mode,
-    wal_limits,
-    hints,
-    lock_wait,
-    own_ages,
-    owns_transaction,
-    scan_unfrozen,
-    resumes,
-    recounts,
-    path_as_in_core,
-    evidence
-});
+pointer_free!(Request { options, process_toast, and_analyze, replaces_autovacuum, is_job });
 
 impl Request {
     pub fn has_block_range(&self) -> bool {

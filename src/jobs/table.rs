@@ -1,23 +1,22 @@
 //! One table, with its partitions and TOAST tables. Stands in for `vacuum` and `expand_vacuum_rel`.
 
 use super::history::journal::Journal;
-use super::history::state::{State, States};
+use super::history::state::States;
 use super::messages::skipped;
 use super::request::Request;
-use super::{analysis, one_heap};
-use crate::engine::report::{Outcome, Report};
+use super::{analysis, heap};
+use crate::engine::report::Report;
 use crate::pg::Oid;
 use crate::pg::catalog::{self, Class, Kind, Target, citus, security};
 use crate::pg::process::lock::Wait;
 use crate::pg::process::server::Server;
 use crate::pg::runtime::error::{Code, Error};
 use crate::pg::runtime::memory::in_scratch_memory;
-use crate::pg::runtime::transaction::{Permit, Transactions, attempt};
-use crate::pg::sql::store;
+use crate::pg::runtime::transaction::{Permit, Transactions};
 use crate::pg::stats::progress::Numbered;
 use crate::pg::stats::relstats;
+use model::schedule::outcome::Outcome;
 use std::collections::HashMap;
-use std::time::Instant;
 
 const MANY_PARTITIONS: usize = 100;
 
@@ -30,7 +29,7 @@ pub fn vacuum_table(
     let members = members(root, request, transactions);
     transactions.enter(permit, || {
         let mut journal = Journal::new(transactions);
-        let run_id = (transactions == Transactions::Procedure).then(|| journal.begin());
+        let run_id = (transactions == Transactions::Procedure).then(|| journal.begin(0));
         let _numbered = Numbered::new(run_id.flatten());
         let done =
             vacuum_members(&members, request, transactions, &mut journal, |target, refusal| {
@@ -64,15 +63,17 @@ fn vacuum_members(
         let parent = known.or_else(|| in_scratch_memory(|| table.partition_of()));
         let mut next = Some(Target::table(table.oid, parent));
         while let Some(target) = next.take() {
-            let mut state = states.take(target.oid);
-            match vacuum_heap(target, request, transactions, &mut state, journal) {
+            match heap::vacuum(target, request, journal, &mut states.take(target.oid)) {
+                Ok(ref report @ Report { error: Some(ref error), .. }) => {
+                    journal.add(target, report);
+                    journal.write();
+                    error.clone().raise()
+                }
                 Ok(mut report) => {
-                    one_heap::name_holder(target, &mut report, transactions);
                     if target.oid == table.oid {
                         mention_children(table, &mut report);
                     }
                     next = in_scratch_memory(|| toast_after(&report, request));
-                    journal.keep(target.oid, state);
                     match report.truncation {
                         Some(_) => to_truncate.push((done.len(), target)),
                         None => journal.add(target, &report),
@@ -88,36 +89,11 @@ fn vacuum_members(
         analysis::analyze(member, request, transactions);
     }
     for (at, target) in to_truncate {
-        transactions.each(|| one_heap::truncate(target, &request.options, &mut done[at]));
-        one_heap::name_holder(target, &mut done[at], transactions);
+        transactions.each(|| heap::truncate(target, &request.options, &mut done[at]));
+        heap::name_holder(target, &mut done[at], transactions);
         journal.add(target, &done[at]);
     }
     done
-}
-
-/// A procedure commits, so it can record the error that ends it: a `statement_timeout`, say.
-fn vacuum_heap(
-    target: Target,
-    request: &Request,
-    transactions: Transactions,
-    state: &mut State,
-    journal: &mut Journal,
-) -> Result<Report, Error> {
-    if transactions != Transactions::Procedure {
-        return one_heap::vacuum(target, request, transactions, state);
-    }
-    let (started_at, started) = (Some(store::clock()), Instant::now());
-    let (relation, reason) = (target.oid.to_u32(), "It did not come to its end.".into());
-    let unfinished = Report { relation, started_at, reason, ..Report::default() };
-    let _last_words = journal.if_terminated(None, vec![(target, unfinished)]);
-    let vacuum = || attempt(|| one_heap::vacuum_here(target, request, transactions, state));
-    transactions.each_vacuum(vacuum).unwrap_or_else(|error| {
-        let elapsed_ms = started.elapsed().as_millis() as u64;
-        journal.keep(target.oid, std::mem::take(state));
-        journal.add_failure(target, Report { started_at, elapsed_ms, ..Report::default() }, &error);
-        journal.write();
-        error.raise()
-    })
 }
 
 /// A table's rows may all be in its inheritance children, as a TimescaleDB hypertable's are.

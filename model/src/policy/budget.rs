@@ -16,6 +16,11 @@ const ROOM_TO_POSTPONE: f64 = 2.0;
 /// A scan that postpones only reads. To change and log a page takes about this many times as long.
 const WRITING_FACTOR: f64 = 3.0;
 
+/// The budget in which a round that takes `round_ms` in all is sure to be finished.
+pub fn for_one_round(round_ms: f64) -> f64 {
+    round_ms * MARGIN / SHARE_FOR_INDEXES
+}
+
 /// Milliseconds of wall-clock time for one page.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Pace {

@@ -3,8 +3,8 @@
 pub mod aging;
 pub mod budget;
 pub mod eager;
+pub mod memory;
 pub mod past;
-pub mod queue;
 pub mod search;
 pub mod settling;
 pub mod staleness;

@@ -5,8 +5,8 @@ use super::settling::Settling;
 use crate::inspect::bloat::waste::Stuck;
 use serde::{Deserialize, Serialize};
 
-/// Work that has been put off this many times running is done the next time.
-const MOST_PUT_OFF: u32 = 8;
+/// Work is put off for a week at most. Half a day less lets a nightly job that is early do it.
+pub const LONGEST_WAIT_MICROS: i64 = (7 * 24 - 12) * 3_600_000_000;
 /// An index that is found to have grown this much is not drifting, and gets no tolerance.
 const LEAP_SHARE: f64 = 0.03;
 /// A query that was seen once is expected again for this many runs. It may be a weekly report. And
@@ -17,9 +17,16 @@ const QUERY_EXPECTED_FOR: u32 = 32;
 pub struct Past {
     #[serde(rename = "memory")]
     pub last_run: Option<LastRun>,
-    /// How many runs and jobs in a row have left stubs, or have passed the table over.
+    /// Since when runs have left stubs, or jobs have passed the table over, by the server's clock.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub put_off_since: Option<i64>,
+    /// By the file of each index that is no B-tree: the buffers that its last bulk delete touched
+    /// besides reading it once.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub index_costs: Vec<(u32, u64)>,
+    /// The buffers that a job's last `ANALYZE` touched, if they were many.
     #[serde(default)]
-    pub put_off: u32,
+    pub analysis_buffers: u64,
     /// A run has begun since the last one that did all of the table and its indexes.
     #[serde(default)]
     pub is_unfinished: bool,
@@ -36,8 +43,13 @@ pub struct Past {
 }
 
 impl Past {
-    pub fn has_waited_enough(&self) -> bool {
-        self.put_off >= MOST_PUT_OFF
+    pub fn has_waited_enough(&self, now: i64) -> bool {
+        // A clock that has been set back must not put the work off for longer.
+        self.put_off_since.is_some_and(|since| (now - since).abs() >= LONGEST_WAIT_MICROS)
+    }
+
+    pub fn cost_of(&self, filenode: u32) -> Option<u64> {
+        self.index_costs.iter().find(|(file, _)| *file == filenode).map(|(_, cost)| *cost)
     }
 
     pub fn searches_of(&self, filenode: u32) -> Record {

@@ -11,6 +11,12 @@ const HALFWAY_PAGES: f64 = 1000.0;
 /// Any DDL or `ANALYZE` leaves a few dead rows in a dozen catalogs. Less than this can wait.
 const LEAST_CATALOG_PAGES: f64 = 8.0;
 
+/// Dead rows on so few pages, and fewer than a scan notices, cost less than a run and its record.
+const SLIGHT_PAGES: u64 = 4;
+const SLIGHT_ROWS: u64 = 16;
+/// Unless they are this share of the table, at which autovacuum would come for a larger one.
+const SLIGHT_SHARE: f64 = 0.2;
+
 /// What a run would achieve.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Gain {
@@ -20,11 +26,13 @@ pub struct Gain {
     pub improved_pages: u64,
     /// How many pages the rows and stubs that it would remove have filled.
     pub dead_pages: f64,
-    /// Even a few dead rows may lie where every query starts.
-    pub removes_rows: bool,
+    /// The rows that it would remove. Even a few dozen may lie where every query starts.
+    pub dead_rows: u64,
+    /// The table's rows, if it has been vacuumed before.
+    pub settled_rows: Option<u64>,
     /// The pages that its other work concerns: an empty tail, a pending list, hidden free space.
     pub upkeep_pages: u64,
-    /// The heap is a catalog, whose work has not been put off too often.
+    /// The heap is a catalog, whose work has not been put off for too long.
     pub can_wait: bool,
 }
 
@@ -34,10 +42,17 @@ pub fn is_worthwhile(pages: u64, of_pages: u64) -> bool {
 
 impl Gain {
     pub fn is_worthwhile(&self) -> bool {
-        let has_work = self.removes_rows
-            || self.upkeep_pages > 0
-            || is_worthwhile(self.improved_pages, self.modified_pages);
+        let improves =
+            self.dead_rows > 0 || is_worthwhile(self.improved_pages, self.modified_pages);
+        let has_work = self.upkeep_pages > 0 || (improves && !self.is_slight());
         has_work && (!self.can_wait || self.pages() >= LEAST_CATALOG_PAGES)
+    }
+
+    fn is_slight(&self) -> bool {
+        let is_small_part = |rows: u64| (self.dead_rows as f64) < rows as f64 * SLIGHT_SHARE;
+        self.improved_pages <= SLIGHT_PAGES
+            && (1..SLIGHT_ROWS).contains(&self.dead_rows)
+            && self.settled_rows.is_some_and(is_small_part)
     }
 
     /// All of it, in pages of dead rows.

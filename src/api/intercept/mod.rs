@@ -3,10 +3,9 @@
 
 mod options;
 
+use crate::jobs::heap;
 use crate::jobs::history::journal::Journal;
-use crate::jobs::history::state::State;
 use crate::jobs::messages::skipped;
-use crate::jobs::one_heap;
 use crate::pg::catalog::{Class, Kind, Target, citus};
 use crate::pg::process::lock::Wait;
 use crate::pg::runtime::error;
@@ -14,6 +13,7 @@ use crate::pg::runtime::transaction::{Permit, Transactions};
 use crate::pg::sql::hook::Interception;
 use crate::pg::sql::statement::{Item, Part, Statement};
 use crate::pg::stats::relstats;
+use model::policy::memory::Memory;
 use options::Orders;
 
 const OWN: Transactions = Transactions::Statement;
@@ -70,12 +70,8 @@ fn vacuum_heaps(table: &Class, orders: &Orders, journal: &mut Journal) {
     let main = orders.process_main.then(|| Target::table(table.oid, table.partition_of()));
     let toast = table.toast.filter(|_| orders.request.process_toast);
     for target in main.into_iter().chain(toast.map(|toast| Target::toast(toast, table.oid))) {
-        // With no memory of earlier runs, the engine spares the indexes only when core would.
-        match one_heap::vacuum(target, &orders.request, OWN, &mut State::default()) {
-            Ok(mut report) => {
-                one_heap::name_holder(target, &mut report, OWN);
-                journal.add(target, &report);
-            }
+        match heap::vacuum(target, &orders.request, journal, &mut Memory::default()) {
+            Ok(report) => journal.add(target, &report),
             Err(refusal) => skipped(refusal),
         }
     }

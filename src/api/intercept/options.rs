@@ -42,7 +42,7 @@ impl Orders {
                 _ => return None,
             }
         }
-        let request = Request { options, process_toast, and_analyze };
+        let request = Request { options, process_toast, and_analyze, ..Request::default() };
         let is_ours = !full && !only_database_stats && (and_analyze || !statement.has_columns());
         is_ours.then_some(Self { request, process_main, skip_locked, skip_database_stats })
     }

@@ -95,7 +95,8 @@ pub fn decide(
         reads: Index::reads(plan.indexes.iter().map(|(index, _)| index)),
         indexes: &indexes,
         last_run: plan.past.last_run.as_ref(),
-        has_waited_enough: plan.past.has_waited_enough(),
+        costly_buffers: indexes.iter().filter_map(|index| plan.past.cost_of(index.filenode)).sum(),
+        has_waited_enough: plan.has_waited_enough(),
         has_postponed: scan_counts.postponed_pages > 0,
     })
 }
@@ -143,4 +144,16 @@ pub(in crate::engine) fn remember_searches(plan: &Plan, totals: &RunTotals) -> V
         Record { has_succeeded: record.has_succeeded && !totals.stopped_in_indexes, ..record }
     });
     records.filter(|record| record.has_succeeded || record.failures > 0).collect()
+}
+
+/// The same of the other indexes. A cleanup reads most kinds whole even with nothing to delete, so
+/// only what a bulk delete touches besides can be saved.
+pub(in crate::engine) fn remember_costs(plan: &Plan, totals: &RunTotals) -> Vec<(u32, u64)> {
+    let others =
+        plan.indexes.iter().zip(&totals.indexes).filter(|((index, _), _)| !index.is_btree());
+    let costs = others.filter_map(|((_, now), result)| match result.bulk_deletes {
+        0 => Some((now.filenode, plan.past.cost_of(now.filenode)?)),
+        _ => Some((now.filenode, result.extra_buffers)),
+    });
+    costs.collect()
 }

@@ -6,6 +6,7 @@ use super::choose;
 use super::horizon::evidence;
 use super::truncate::Truncation;
 use super::unread::Unread;
+use crate::engine::options::Options;
 use crate::engine::plan::Plan;
 use crate::engine::team::totals::RunTotals;
 use crate::pg::heap::{VacuumHeap, visibility_map};
@@ -14,7 +15,6 @@ use crate::pg::stats::progress::{Phase, Progress};
 use crate::pg::stats::relstats;
 use model::layout::xid::Horizon;
 use model::policy::past::LastRun;
-use model::policy::search::Record;
 use model::statistics::{Size, Statistics};
 
 /// As for a B-tree in core: deleted pages are worth a scan once they are this part of an index.
@@ -28,7 +28,7 @@ pub struct Finished {
     pub ends_pass: bool,
     pub last_run: Option<LastRun>,
     pub index_pages_to_recycle: u32,
-    pub searches: Vec<Record>,
+    pub has_handed_over: bool,
 }
 
 pub fn finish(
@@ -74,10 +74,16 @@ pub fn finish(
         horizon: evidence::for_now(plan, totals).filter(|_| reached_end),
     };
     let relfrozenxid_advanced = relstats::write(heap, &statistics, plan.options.lock_wait);
+    // Our freezing keeps away the forced autovacuum that would have done the indexes in the end.
+    let Options { has_left_stubs, was_stalled, autovacuum_rule, .. } = plan.options;
+    let lacks_time = has_left_stubs || (was_stalled && totals.is_stalled());
+    // The server computes this in single precision.
+    let threshold = |(rows, share): (f64, f64)| ((rows + share * size.rows) * 1.001) as u64 + 1;
+    let hands_over = autovacuum_rule.filter(|_| ends_pass && lacks_time).map(threshold);
     // Reporting resets the counts that bring autovacuum, which the rest of the table still needs.
     if ends_pass {
         let dead = scan_counts.recently_dead + scan_counts.missed + totals.stubs_left();
-        let dead = dead + unread.unwrap_or_default().dead;
+        let dead = (dead + unread.unwrap_or_default().dead).max(hands_over.unwrap_or(0));
         heap.report_vacuum(size.rows as u64, dead, plan.started.elapsed());
     }
     Finished {
@@ -87,7 +93,7 @@ pub fn finish(
         ends_pass,
         last_run: saw_table.then(|| choose::remember(plan, totals, size.rows as u64)),
         index_pages_to_recycle: pages_to_recycle(plan, totals),
-        searches: choose::remember_searches(plan, totals),
+        has_handed_over: hands_over.is_some(),
     }
 }
 

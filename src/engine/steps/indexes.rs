@@ -142,10 +142,11 @@ fn delete_whole(
 ) -> (Option<Stats>, Receipt) {
     let (gauge, before) = (&me.shared.control.gauges.index_pages, Usage::now());
     // The method does not say how far it is, but the buffers that it touched do.
-    let pages_read = || {
+    let buffers = || {
         let used = before.elapsed();
-        (used.buffer_hits + used.buffer_reads).min(slot.pages.into())
+        used.buffer_hits + used.buffer_reads
     };
+    let pages_read = || buffers().min(slot.pages.into());
     let (mut entries, mut shown, mut run, mut longest_run) = (0u32, 0, 0u32, 0);
     let result = me.metered(|| {
         index.bulk_delete(pass, dead, |is_dead| {
@@ -164,7 +165,9 @@ fn delete_whole(
     gauge.fetch_add(u64::from(slot.pages) - shown, Relaxed);
     let pages = pages_read();
     step_counts.effort.pages += pages;
-    slot.result.update(|result| result.pages_read += pages);
+    slot.result.update(|result| {
+        (result.pages_read, result.extra_buffers) = (result.pages_read + pages, buffers() - pages);
+    });
     result
 }
 

@@ -27,7 +27,7 @@ const PIN_PATIENCE: u32 = 100;
 pub enum Scanned {
     Everything,
     UntilFull,
-    /// The rest of the time budget is kept for Indexes and Reap.
+    /// The rest of the time budget is kept for Indexes and Reap, or a page stays pinned.
     UntilLate,
 }
 
@@ -66,6 +66,7 @@ pub fn lead(leader: &mut Leader) -> Scanned {
     }
     if scanned == Scanned::UntilLate {
         leader.totals.stop = Some(leader.watch.stop().unwrap_or(Stop::Deadline));
+        leader.watch.forget_pin();
     }
     scanned
 }

@@ -29,6 +29,8 @@ pub struct Monitor<'a> {
     plan: &'a Plan<'a>,
     shared: SharedState<'a>,
     progress: &'a Progress,
+    /// See `RunTotals`.
+    round_ms: &'a Cell<f64>,
     watch: &'a Watch,
     step: Cell<Step>,
     step_began: Cell<Instant>,
@@ -47,7 +49,7 @@ impl<'a> Monitor<'a> {
     pub fn new(
         plan: &'a Plan,
         shared: SharedState<'a>,
-        progress: &'a Progress,
+        (progress, round_ms): (&'a Progress, &'a Cell<f64>),
         watch: &'a Watch,
         dead_set_limit: usize,
     ) -> Self {
@@ -56,6 +58,7 @@ impl<'a> Monitor<'a> {
             plan,
             shared,
             progress,
+            round_ms,
             watch,
             step: Cell::default(),
             step_began: Cell::new(plan.started),
@@ -124,6 +127,9 @@ impl<'a> Monitor<'a> {
         }
         if self.step.get() == Step::Scan {
             self.shared.control.has_room_to_postpone.store(self.has_room_to_postpone(now), Relaxed);
+        }
+        if self.step.get() == Step::Indexes {
+            self.round_ms.set(self.expected_round_ms(now));
         }
         let amounts = self.measure(now);
         self.amounts.set(amounts);
@@ -227,6 +233,16 @@ impl<'a> Monitor<'a> {
             Step::Freeze { .. } => ms(self.step_began.get(), now) * LEFT_PER_FREEZING >= left_ms,
             _ => false,
         }
+    }
+
+    /// In the index pass. Its own pace counts, once it has one.
+    fn expected_round_ms(&self, now: Instant) -> f64 {
+        let (pace, backlog, began) = (self.pace(now), self.backlog(), self.step_began.get());
+        let indexes = match self.shared.control.gauges.index_pages.load(Relaxed) {
+            0 => pace.index_pass(backlog),
+            done => ms(began, now) * (backlog.index_pages as f64 / done as f64).max(1.0),
+        };
+        ms(self.plan.started, began) + indexes + pace.rest(backlog) - pace.index_pass(backlog)
     }
 
     /// How many times over the time that is left would do to read every index whole, and to reap.

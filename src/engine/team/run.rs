@@ -8,14 +8,16 @@ use super::step::Step;
 use super::totals::{RunTotals, StepCounts};
 use crate::engine::plan::Plan;
 use crate::pg::heap::VacuumHeap;
-use crate::pg::process::lock::Lock;
+use crate::pg::process::lock::{Lock, Wait};
 use crate::pg::process::parallel::Team;
 use crate::pg::process::watch::{Stop, Watch};
 use crate::pg::runtime::error::{Code, Error};
 use crate::pg::runtime::{inject, transaction};
 use crate::pg::stats::progress::Progress;
+use crate::pg::storage::buffer::awaited_block;
 use model::Block;
 use model::layout::dead_set::DeadSet;
+use std::cell::Cell;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
@@ -36,6 +38,7 @@ pub struct Run<'a> {
     plan: &'a Plan<'a>,
     progress: &'a Progress,
     watch: &'a Watch,
+    round_ms: &'a Cell<f64>,
     pub totals: &'a mut RunTotals,
 }
 
@@ -50,6 +53,9 @@ impl Run<'_> {
         let indexes = plan.indexes.iter().map(|(index, _)| (index.oid(), Lock::Index));
         let options = &plan.options;
         let watch = Watch::start(options.deadline, options.yield_to_locks, &heap.class, indexes);
+        if let Wait::AtMost(patience) = options.lock_wait {
+            watch.mind_pins(patience);
+        }
         let mut totals = RunTotals {
             indexes: vec![Default::default(); plan.indexes.len()],
             scanned_to: plan.blocks.start,
@@ -57,8 +63,11 @@ impl Run<'_> {
             ..RunTotals::default()
         };
         inject::point("planned", 0);
+        let (round_ms, leaf) = (&Cell::default(), Cell::default());
         let run = || {
-            body(&mut Run { heap, plan, progress: &progress, watch: &watch, totals: &mut totals })
+            let _spotter = PinSpotter { plan, watch: &watch, leaf: &leaf };
+            let (progress, watch) = (&progress, &watch);
+            body(&mut Run { heap, plan, progress, watch, round_ms, totals: &mut totals })
         };
         if !watch.can_stop() {
             run();
@@ -68,7 +77,8 @@ impl Run<'_> {
                 error.raise();
             }
             totals.stop = watch.stop();
-            totals.stopped_in_indexes = true;
+            (totals.stopped_in_indexes, totals.pinned_leaf) = (true, leaf.get());
+            totals.round_ms = round_ms.get().max(plan.started.elapsed().as_secs_f64() * 1e3);
         }
         totals.slow_standby = progress.slow_standby();
         (totals, progress)
@@ -76,7 +86,7 @@ impl Run<'_> {
 
     /// Runs `steps` with a team, and returns when every worker has gone.
     pub fn with_team(&mut self, workers: u32, steps: impl FnOnce(&mut Leader) -> Result<(), Stop>) {
-        let Self { heap, plan, progress, watch, .. } = *self;
+        let Self { heap, plan, progress, watch, round_ms, .. } = *self;
         let totals = &mut *self.totals;
         let (team, dead) = assemble(plan, workers)
             .or_else(|| {
@@ -95,7 +105,7 @@ impl Run<'_> {
         for (slot, &result) in shared.indexes.iter().zip(&totals.indexes) {
             slot.result.set(result);
         }
-        let monitor = Monitor::new(plan, shared, progress, watch, dead.limit_bytes);
+        let monitor = Monitor::new(plan, shared, (progress, round_ms), watch, dead.limit_bytes);
         let relations = (heap, plan.indexes.iter().map(|(index, _)| index).collect());
         let me = Participant::new(0, shared, relations, Some(&monitor));
         let mut leader = Leader {
@@ -116,6 +126,22 @@ impl Run<'_> {
         shared.control.signal.wake_all();
         team.join();
         leader.totals.workers = shared.control.started.load(SeqCst);
+    }
+}
+
+/// Notes the index page that we wait for while a stop unwinds. The abort then ends that wait.
+struct PinSpotter<'a> {
+    plan: &'a Plan<'a>,
+    watch: &'a Watch,
+    leaf: &'a Cell<Option<(usize, Block)>>,
+}
+
+impl Drop for PinSpotter<'_> {
+    fn drop(&mut self) {
+        if std::thread::panicking() && self.watch.has_seen_pin() {
+            let mut indexes = self.plan.indexes.iter().enumerate();
+            self.leaf.set(indexes.find_map(|(at, (index, _))| Some((at, awaited_block(index)?))));
+        }
     }
 }
 

@@ -154,6 +154,8 @@ pub struct IndexResult {
     pub searches: u32,
     pub failed_searches: u32,
     pub pages_read: u64,
+    /// Those that the access method touched besides, in its last bulk delete.
+    pub extra_buffers: u64,
     /// The most dead entries that lay side by side.
     pub longest_run: u32,
     /// From the last bulk delete.
@@ -166,6 +168,7 @@ pointer_free!(IndexResult {
     searches,
     failed_searches,
     pages_read,
+    extra_buffers,
     longest_run,
     receipt,
     elapsed_ms
@@ -206,6 +209,10 @@ pub struct RunTotals {
     pub stopped_in_indexes: bool,
     /// A page that somebody else's pin kept from being frozen.
     pub pinned_block: Option<Block>,
+    /// The index, and its page, at whose pin the run was stopped.
+    pub pinned_leaf: Option<(usize, Block)>,
+    /// What it would have taken to end the round in whose index pass it was stopped.
+    pub round_ms: f64,
 }
 
 impl RunTotals {
@@ -216,6 +223,14 @@ impl RunTotals {
         self.scan_counts.add(&step_counts.scan_counts);
         self.reaped += step_counts.reaped;
         self.unpruned += step_counts.unpruned;
+    }
+
+    /// The time was too short for the first index pass.
+    pub fn is_stalled(&self) -> bool {
+        self.stop == Some(Stop::Deadline)
+            && self.stopped_in_indexes
+            && self.index_rounds == 0
+            && self.pinned_leaf.is_none()
     }
 
     pub fn stubs_left(&self) -> u64 {

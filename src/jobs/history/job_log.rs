@@ -1,9 +1,12 @@
 //! Writes `job_history`: a row when a job begins, which another replaces when it ends.
 
 use super::journal::Journal;
+use super::state;
 use crate::pg::Oid;
 use crate::pg::catalog::security;
+use crate::pg::sql::store::log::Key;
 use crate::pg::sql::store::{self, Running, Store};
+use model::schedule::waits::{self, Service};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -79,23 +82,35 @@ impl JobLog {
         self.run_id
     }
 
-    /// `also` writes in the same transaction.
-    pub fn end(&self, journal: &mut Journal, summary: &Summary, also: impl FnOnce(&Store, i64)) {
+    /// `dropped` are heaps of other databases, whose state can go.
+    pub fn end(
+        &self,
+        journal: &mut Journal,
+        summary: &Summary,
+        (services, dropped): (impl Iterator<Item = (waits::Key, Service)>, &[Key]),
+    ) {
         let mut row = serde_json::to_value(summary).expect("a summary is plain data");
         row["finished_at"] = store::clock().into();
         journal.write_durably(|store, run_id| {
             self.put(store, run_id, row);
-            also(store, run_id);
+            dropped.iter().for_each(|&heap| store.state.remove_all(heap));
+            let before = state::waits_in(&store.state);
+            let mut waits = before.clone();
+            waits.update(run_id, services);
+            if waits != before {
+                store.state.append(run_id, 1, &[(state::WAITS, json!({ "state": waits }))]);
+            }
         });
     }
 
     fn put(&self, store: &Store, run_id: i64, mut row: Value) {
-        let jobs = store.jobs();
-        let (role, name) = &self.role;
+        let (jobs, (role, name)) = (store.jobs(), &self.role);
         (row["role"], row["started_at"]) = (json!(name), json!(self.started_at));
-        jobs.remove_run(*role, run_id);
-        jobs.append(*role, run_id, &row, JOBS_PER_ROLE);
-        let roles = jobs.all_newest(|_| ()).into_iter().map(|(role, ())| role);
-        roles.filter(|&role| !security::role_exists(role)).for_each(|role| jobs.remove_all(role));
+        jobs.remove_where(Key::here(*role), |entry| entry.run_id() == run_id);
+        jobs.append(run_id, JOBS_PER_ROLE, &[(Key::here(*role), row)]);
+        let roles = jobs.all_newest(Oid::INVALID, |entry| entry.key()).into_iter();
+        roles
+            .filter(|(role, _)| !security::role_exists(*role))
+            .for_each(|(_, key)| jobs.remove_all(key));
     }
 }

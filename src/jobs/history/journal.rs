@@ -1,198 +1,215 @@
 //! Writes `history` and the saved state, in batches. A failure costs them and nothing else.
 
-use super::state::State;
-use super::waits;
+use super::bounds;
 use crate::engine::report::Report;
 use crate::pg::Oid;
-use crate::pg::catalog::{Class, Target, extension};
+use crate::pg::catalog::{Class, Target, extension, security};
 use crate::pg::runtime::error::Error;
 use crate::pg::runtime::memory::in_scratch_memory;
 use crate::pg::runtime::termination::OnTermination;
 use crate::pg::runtime::transaction::Transactions;
-use crate::pg::sql::store::{self, Log, Store};
+use crate::pg::sql::store::log::Key;
+use crate::pg::sql::store::{self, Store};
+use model::policy::memory::Memory;
+use model::schedule::outcome::Outcome;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use std::rc::{Rc, Weak};
 use std::time::{Duration, Instant};
 
 const ROWS_PER_HEAP: i64 = 100;
-/// The history of this many dropped heaps stays.
-const DROPPED_HEAPS: usize = 1000;
-/// Finding them looks at every heap, so only one run in this many does it.
-const RUNS_PER_SWEEP: i64 = 128;
 /// Each batch costs a transaction. A cancel or a crash loses at most this much work's record.
 const BATCH_TIME: Duration = Duration::from_secs(1);
-const TERMINATED: &str = "its process was terminated";
+
+/// What a job's worker has recorded, for the store of the database in which the job was called.
+#[derive(Default, Deserialize, Serialize)]
+pub struct Records {
+    pub rows: Vec<(Oid, Value)>,
+    pub states: Vec<(Oid, Memory)>,
+}
+
+/// A heap's name and its parent's.
+pub type Names = (String, Option<String>);
+
+fn name(oid: Oid) -> Option<String> {
+    in_scratch_memory(|| Class::find(oid).map(|class| class.name))
+}
+
+/// `None` if it has been dropped.
+pub fn names(target: Target) -> Option<Names> {
+    Some((name(target.oid)?, target.parent.and_then(name)))
+}
+
+/// The columns of `history_rows`.
+pub fn row(target: Target, (relation, parent): Names, mut report: Report) -> Value {
+    report.abridge();
+    // As a tree, the details would cost more than the vacuum of a small table.
+    let details = report.details.take().map(|details| serde_json::to_string(&details));
+    let mut row = serde_json::to_value(&report).expect("a report is plain data");
+    row["details"] = details.transpose().expect("details are plain data").into();
+    (row["relation"], row["parent"]) = (relation.into(), parent.into());
+    row["indexes_vacuumed"] =
+        report.indexes_vacuumed.iter().filter_map(|&index| name(index.into())).collect();
+    row["right_on"] = target.right_on.to_u32().into();
+    row["started_at"] = report.started_at.unwrap_or_else(store::clock).into();
+    if let Some(Error { message, detail, .. }) = report.error {
+        row["error"] =
+            detail.map_or(message.clone(), |detail| format!("{message}\n{detail}")).into();
+    }
+    row
+}
 
 /// What one call has to record. Use it inside `Transactions::enter`, and outside `each`.
 pub struct Journal {
-    transactions: Transactions,
+    pub transactions: Transactions,
+    /// In a worker whose job was called in another database: what that has not been sent yet.
+    pub exports: Option<Records>,
+    /// The column `strategy`, where the reports have no word for it.
+    pub strategy: Option<&'static str>,
     run_id: Option<i64>,
-    rows: Vec<(Oid, Value)>,
-    states: Vec<(Oid, Value)>,
+    role: Oid,
+    rows: Vec<(Key, Value)>,
+    states: Vec<(Key, Value)>,
     written_at: Instant,
     has_warned: bool,
-    has_checked_version: bool,
+    last_words: Weak<OnTermination>,
 }
 
 impl Journal {
     pub fn new(transactions: Transactions) -> Self {
-        let mut journal = Self::joining(transactions, None);
-        journal.check_version();
-        journal
+        extension::warn_if_update_is_due();
+        Self::joining(transactions, None)
     }
 
     /// For one of several processes of a call. `run_id` is what `begin` gave in this database.
     pub fn joining(transactions: Transactions, run_id: Option<i64>) -> Self {
-        let (rows, states, written_at) = (Vec::new(), Vec::new(), Instant::now());
-        let (has_warned, has_checked_version) = (false, false);
-        Self { transactions, run_id, rows, states, written_at, has_warned, has_checked_version }
-    }
-
-    /// Takes the call's `run_id` now, and not with its first rows.
-    pub fn begin(&mut self) -> Option<i64> {
-        self.run_id.or_else(|| {
-            self.check_version();
-            self.write_durably(|_, _| {})
-        })
-    }
-
-    /// Only the process that begins a call's work in a database does this, so a call warns once.
-    fn check_version(&mut self) {
-        if !std::mem::replace(&mut self.has_checked_version, true) {
-            extension::warn_if_update_is_due();
+        let (role, written_at, has_warned) = (security::current_role().0, Instant::now(), false);
+        let (exports, strategy, rows, states, last_words) = Default::default();
+        Self {
+            transactions,
+            exports,
+            strategy,
+            run_id,
+            role,
+            rows,
+            states,
+            written_at,
+            has_warned,
+            last_words,
         }
+    }
+
+    /// Takes the call's `run_id` now, and not with its first rows. It is `least` if that is new here.
+    pub fn begin(&mut self, least: i64) -> Option<i64> {
+        self.run_id.or_else(|| self.commit(store::commit_locally, least, |_, _| {}))
     }
 
     /// `write` gets the call's `run_id`. A lazy commit would not survive a crash, and would keep a
     /// vacuum from setting hints for the transactions just before it.
     pub fn write_durably(&mut self, write: impl FnOnce(&Store, i64)) -> Option<i64> {
-        let written = self.transactions.each(|| {
-            store::commit_locally();
-            Store::write(|store| {
-                let run_id = self.number(store);
-                write(store, run_id);
-                run_id
-            })
-        });
-        self.note(written);
-        self.run_id
+        self.commit(store::commit_locally, 0, write)
     }
 
-    fn number(&self, store: &Store) -> i64 {
-        self.run_id.unwrap_or_else(|| {
-            let run_id = store.next_run_id();
-            if run_id % RUNS_PER_SWEEP == 0 {
-                forget_dropped(&store.history, DROPPED_HEAPS);
-                forget_dropped(&store.state, 0);
+    /// Keeps what `change` makes of a heap's state.
+    pub fn changing<R>(
+        &mut self,
+        heap: Oid,
+        memory: &mut Memory,
+        change: impl FnOnce(&mut Memory) -> R,
+    ) -> R {
+        let before = memory.clone();
+        let result = change(memory);
+        if *memory != before && !(memory.is_empty() && before.is_empty()) {
+            memory.touch(store::clock());
+            self.states.push((Key::here(heap), json!({ "state": memory })));
+            if let Some(exports) = &mut self.exports {
+                exports.states.push((heap, memory.exported(store::origin())));
             }
-            run_id
-        })
-    }
-
-    pub fn keep(&mut self, heap: Oid, state: State) {
-        self.states.extend(state.changes().map(|state| (heap, state)));
+        }
+        result
     }
 
     pub fn add(&mut self, target: Target, report: &Report) {
-        self.add_as(target, report, |_| {});
+        let Some(names) = names(target) else { return };
+        let row = row(target, names, report.clone());
+        self.exports.iter_mut().for_each(|exports| exports.rows.push((target.oid, row.clone())));
+        self.import(None, Records { rows: vec![(target.oid, row)], states: Vec::new() });
     }
 
-    /// `amend` may set columns that a report has no words for.
-    pub fn add_as(&mut self, target: Target, report: &Report, amend: impl FnOnce(&mut Value)) {
-        let name = |oid: u32| Class::find(oid.into()).map(|class| class.name);
-        // As a tree, the details would cost more than the vacuum of a small table.
-        let mut report = report.clone();
-        let details = report.details.take().map(|details| serde_json::to_string(&details));
-        let mut row = serde_json::to_value(&report).expect("a report is plain data");
-        row["details"] = details.transpose().expect("details are plain data").into();
-        in_scratch_memory(|| {
-            row["relation"] = json!(name(report.relation));
-            row["parent"] = json!(target.parent.map(Oid::to_u32).and_then(name));
-            row["indexes_vacuumed"] =
-                report.indexes_vacuumed.iter().filter_map(|&index| name(index)).collect();
-        });
-        row["right_on"] = json!(target.right_on.to_u32());
-        row["started_at"] = json!(report.started_at.unwrap_or_else(store::clock));
-        amend(&mut row);
-        if !row["relation"].is_null() {
-            self.rows.push((target.oid, row));
+    /// `database` has an OID and a name, unless it is this one.
+    pub fn import(&mut self, database: Option<(Oid, &str)>, records: Records) {
+        let key = |oid| Key { database: database.map_or(Oid::INVALID, |it| it.0), oid };
+        for (heap, mut row) in records.rows {
+            row["role_oid"] = self.role.to_u32().into();
+            database.inspect(|(_, name)| row["database"] = (*name).into());
+            self.strategy.inspect(|&strategy| row["strategy"] = strategy.into());
+            self.rows.push((key(heap), row));
         }
+        let states = records.states.into_iter();
+        self.states.extend(states.map(|(heap, memory)| (key(heap), json!({ "state": memory }))));
+        self.write_if_due();
+    }
+
+    pub fn write_if_due(&mut self) {
         // In the caller's transaction, the XID that a write takes would outlast the other heaps.
         if self.transactions != Transactions::Callers && self.written_at.elapsed() >= BATCH_TIME {
             self.write();
         }
     }
 
-    /// `report` has what is known of the work before the error.
-    pub fn add_failure(&mut self, target: Target, report: Report, error: &Error) {
-        let text = [Some(&*error.message), error.detail.as_deref()].into_iter().flatten();
-        let reason = "An error ended the work on it.".into();
-        let report = Report { relation: target.oid.to_u32(), reason, ..report };
-        self.add_as(target, &report, |row| {
-            row["outcome"] = "failed".into();
-            row["error"] = Vec::from_iter(text).join("\n").into();
-        });
-    }
-
-    /// While the result lives, a termination is recorded as the failure of these runs.
-    pub fn if_terminated(
-        &self,
-        strategy: Option<&'static str>,
-        runs: Vec<(Target, Report)>,
-    ) -> OnTermination {
-        let run_id = self.run_id;
-        OnTermination::new(move || {
-            let mut journal = Journal::joining(Transactions::Statement, run_id);
+    /// While the result lives, a termination is recorded as the failure of these runs. An earlier
+    /// result that still lives speaks for them instead.
+    pub fn if_terminated(&mut self, runs: Vec<(Target, Report)>) -> Rc<OnTermination> {
+        let (run_id, strategy) = (self.run_id, self.strategy);
+        let record = move || {
+            let mut journal =
+                Journal { strategy, ..Journal::joining(Transactions::Statement, run_id) };
             for (target, report) in runs {
-                journal.add_as(target, &report, |row| {
-                    (row["outcome"], row["error"]) = ("failed".into(), TERMINATED.into());
-                    row["strategy"] = strategy.into();
-                });
+                let error = Some(Error::terminated());
+                journal.add(target, &Report { outcome: Outcome::Failed, error, ..report });
             }
             journal.write();
-        })
+        };
+        let guard = self.last_words.upgrade().unwrap_or_else(|| OnTermination::new(record).into());
+        self.last_words = Rc::downgrade(&guard);
+        guard
     }
 
     pub fn write(&mut self) {
         let (rows, states) = (std::mem::take(&mut self.rows), std::mem::take(&mut self.states));
-        if rows.is_empty() && states.is_empty() {
-            return;
+        let is_ours = self.transactions != Transactions::Callers;
+        if !rows.is_empty() || !states.is_empty() {
+            self.commit(if is_ours { store::commit_lazily } else { || {} }, 0, |store, run_id| {
+                let added = store.history.append(run_id, ROWS_PER_HEAP, &rows);
+                store.state.append(run_id, 1, &states);
+                bounds::limit_history(store, run_id, added);
+            });
         }
-        let append = |store: &Store| {
-            let run_id = self.number(store);
-            let (history, saved) = (&store.history, &store.state);
-            rows.iter().for_each(|(heap, row)| history.append(*heap, run_id, row, ROWS_PER_HEAP));
-            for (heap, state) in &states {
-                saved.append(*heap, run_id, &json!({ "state": state }), 1);
-            }
+    }
+
+    fn commit(&mut self, mode: fn(), least: i64, write: impl FnOnce(&Store, i64)) -> Option<i64> {
+        let write = |store: &Store| {
+            let run_id = self.run_id.unwrap_or_else(|| {
+                let numbers = store.next_run_id(least);
+                bounds::forget_dropped(store, numbers);
+                numbers.1
+            });
+            write(store, run_id);
             run_id
         };
         let written = self.transactions.each(|| {
-            if self.transactions != Transactions::Callers {
-                store::commit_lazily();
-            }
-            Store::write(append)
+            mode();
+            Store::write(write)
         });
-        self.note(written);
-    }
-
-    fn note(&mut self, written: Result<Option<i64>, Error>) {
         match written {
             Ok(run_id) => self.run_id = run_id,
-            Err(_) if self.has_warned => {}
+            Err(_) if std::mem::replace(&mut self.has_warned, true) => {}
             Err(error) => {
-                self.has_warned = true;
                 let message = format!("the vacuum is not recorded in history: {}", error.message);
                 Error { message, ..error }.warn();
             }
         }
         self.written_at = Instant::now();
+        self.run_id
     }
-}
-
-/// Spares the `keep` dropped heaps that were vacuumed last.
-fn forget_dropped(log: &Log, keep: usize) {
-    let mut heaps = log.all_newest(|entry| entry.run_id());
-    heaps.retain(|(heap, _)| *heap != waits::KEY && Class::find(*heap).is_none());
-    heaps.sort_by_key(|(_, run_id)| std::cmp::Reverse(*run_id));
-    heaps.iter().skip(keep).for_each(|(heap, _)| log.remove_all(*heap));
 }

@@ -1,6 +1,6 @@
 //! What runs leave behind: rows of `history`, and the state that the next run goes by.
 
+mod bounds;
 pub mod job_log;
 pub mod journal;
 pub mod state;
-pub mod waits;

@@ -8,7 +8,7 @@ use crate::pg::runtime::text;
 use crate::pg::sql::views;
 use crate::pg::stats::aging;
 use model::pattern::{Part, Pattern};
-use model::policy::aging::OwnAges;
+use model::policy::aging::{Age, OwnAges};
 use serde::Deserialize;
 
 #[derive(Clone, Deserialize)]
@@ -16,13 +16,25 @@ pub struct Database {
     pub oid: Oid,
     pub name: String,
     pub encoding: i32,
+    /// The job was called in it.
+    pub is_here: bool,
+    /// Of the job's rows in its own history.
+    #[serde(skip)]
+    pub run_id: Option<i64>,
 }
 
 impl Database {
     /// As it is now.
-    pub fn is_past_forced_age(&self) -> bool {
+    pub fn age(&self) -> Age {
         let clock = aging::clock(None, OwnAges::default());
-        catalog::database_horizon(self.oid).is_some_and(|frozen| clock.age(frozen).share >= 1.0)
+        catalog::database_horizon(self.oid).map(|frozen| clock.age(frozen)).unwrap_or_default()
+    }
+
+    /// Says in a message which database it is about, unless that is the caller's.
+    pub fn attribute(&self, error: Error) -> Error {
+        let place =
+            if self.is_here { String::new() } else { format!("in database {}: ", self.name) };
+        Error { message: place + &error.message, ..error }
     }
 }
 
@@ -51,8 +63,8 @@ fn candidates(only: Option<Oid>) -> Vec<Candidate> {
         WITH limited AS (
             SELECT count(*) > 0 AS has_limits, min(rolname::text) FILTER (WHERE rolconnlimit = 0) AS banned
             FROM pg_roles WHERE rolname IN (session_user, current_user) AND NOT rolsuper)
-        SELECT oid::int8, datname AS name, encoding, coalesce(own, its) AS barrier,
-               own IS NULL AND its IS NOT NULL AS is_locked_out
+        SELECT oid::int8, datname AS name, encoding, datname = current_database() AS is_here,
+               coalesce(own, its) AS barrier, own IS NULL AND its IS NOT NULL AS is_locked_out
         FROM pg_database, limited, LATERAL (SELECT
             CASE WHEN datname = current_database() THEN NULL
                  WHEN NOT datallowconn THEN format('%s allows no connections', datname)
@@ -74,7 +86,7 @@ pub fn open_to_role(only: Option<Oid>) -> Vec<Database> {
 impl Databases {
     pub fn this() -> Self {
         let (oid, name, encoding) = catalog::this_database();
-        let this = Database { oid, name, encoding };
+        let this = Database { oid, name, encoding, is_here: true, run_id: None };
         Self { list: vec![this], complaints: Vec::new() }
     }
 

@@ -1,17 +1,17 @@
 //! `maintain`: whatever is due in some databases, most urgent first, with nobody watching.
 //!
-//! The caller's backend keeps the order (`schedule`) and the accounts (`tally`). It cuts the work
-//! into tasks, each about one database, and `crew` has them done by workers or by itself. Whoever
-//! does them has a `Job`, which writes the history of its own database.
+//! `model::schedule` makes every decision. The caller's backend is the `leader`. Its `ledger` turns
+//! each action into a `task` and each reply into an event. A `pool` of workers does the tasks, or
+//! the leader itself: a `survey` of some heaps, or one table's `turn`.
 
-mod crew;
 mod damage;
 pub mod databases;
-mod job;
-mod record;
-pub mod schedule;
+pub mod leader;
+mod ledger;
+mod pool;
 pub mod selection;
-pub mod tally;
+pub mod summary;
+mod survey;
 mod task;
 mod turn;
 mod worker;
@@ -19,5 +19,3 @@ mod worker;
 use crate::pg::runtime::transaction::Transactions;
 
 const OWN: Transactions = Transactions::Procedure;
-/// As `advise` samples.
-const SAMPLE_PAGES: u32 = 300;

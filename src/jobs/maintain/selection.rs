@@ -7,6 +7,7 @@ use crate::pg::runtime::error::{Code, Error};
 use crate::pg::runtime::memory::in_scratch_memory;
 use crate::pg::runtime::text;
 use crate::pg::runtime::transaction::attempt;
+use crate::pg::stats::aging;
 use crate::pg::{Oid, check_for_interrupts};
 use model::pattern::{NameIndex, Part, Pattern};
 use serde::{Deserialize, Serialize};
@@ -29,10 +30,12 @@ pub struct Selection {
 
 #[derive(Default, Deserialize, Serialize)]
 pub struct Selected {
+    /// In the order of the survey: first `old` that are old enough for an aggressive run.
     pub heaps: Vec<Target>,
+    pub old: usize,
     /// The tables that have partitions or inheritance children.
     pub parents: Vec<Oid>,
-    /// The temporary ones among both, which only their own connection can read.
+    /// Among both, the temporary ones of this connection, which no other can read.
     pub temporary: HashSet<Oid>,
     /// For each pattern of `tables`, and then of `exclude`, whether it matched.
     pub matched: Vec<bool>,
@@ -61,11 +64,11 @@ impl Selection {
     }
 
     /// A heap goes by its table's name, and by those of the tables that it descends from.
-    /// `None` if the time ran out first.
-    pub fn select(&self, is_late: &dyn Fn() -> bool) -> Option<Selected> {
-        let (mut heaps, tree) = (heaps::of_database(security::may_vacuum), Tree::read());
-        let has_no_right = heaps.is_empty();
-        let tables = closure(heaps.iter().map(|heap| heap.right_on), &tree.parents);
+    /// The survey is to begin at `next_heap`. `None` if the time ran out first.
+    pub fn select(&self, next_heap: u32, is_late: &dyn Fn() -> bool) -> Option<Selected> {
+        let (mut classes, tree) = (heaps::tables(security::may_vacuum), Tree::read());
+        let has_no_right = classes.is_empty();
+        let tables = closure(classes.iter().map(|class| class.oid), &tree.parents);
         let named = |&oid: &Oid| Some((oid, in_scratch_memory(|| Name::of(oid))?));
         let names: Vec<(Oid, Name)> = tables.iter().filter_map(named).collect();
         let index = NameIndex::new(names.iter().map(|(_, name)| (&*name.schema, &*name.table)));
@@ -75,21 +78,38 @@ impl Selection {
             Some(closure(found, &tree.children))
         };
         let chosen = &find(&self.tables)? - &find(&self.exclude)?;
-        heaps.retain(|heap| chosen.contains(&heap.right_on));
+        classes.retain(|class| chosen.contains(&class.oid));
 
-        let is = |oid: Oid, test: fn(Class) -> bool| {
-            in_scratch_memory(|| Class::find(oid).is_some_and(test))
-        };
-        let is_ours = |class: Class| {
-            let is_table = !matches!(class.kind, Kind::Other(_)) && !class.is_others_temp;
-            is_table && security::may_vacuum(&class)
-        };
+        let find = |oid: Oid| in_scratch_memory(|| Class::find(oid));
         let parents = chosen.iter().filter(|&table| tree.children.contains_key(table));
-        let mut parents: Vec<Oid> = parents.copied().filter(|&oid| is(oid, is_ours)).collect();
-        parents.sort_unstable_by_key(|oid| oid.to_u32());
-        let all = heaps.iter().map(|heap| heap.oid).chain(parents.iter().copied());
-        let temporary = all.filter(|&oid| is(oid, |class| class.is_temp)).collect();
-        Some(Selected { heaps, parents, temporary, matched, has_no_right })
+        let is_ours = |class: &Class| {
+            !matches!(class.kind, Kind::Other(_))
+                && !class.is_others_temp
+                && security::may_vacuum(class)
+        };
+        let mut parents = Vec::from_iter(parents.filter_map(|&oid| find(oid)).filter(is_ours));
+        parents.sort_unstable_by_key(|class| class.oid.to_u32());
+        let own =
+            classes.iter().chain(&parents).filter(|class| class.is_temp && !class.is_others_temp);
+        let temporary = own.flat_map(|class| [Some(class.oid), class.toast]).flatten().collect();
+
+        let clock = aging::clock(None, Default::default());
+        let is_young =
+            |heap: &Target| find(heap.oid).is_none_or(|class| !clock.age(class.frozen).is_old);
+        let heaps = classes.into_iter().flat_map(|class| heaps::with_toast(class, true));
+        let mut heaps = Vec::from_iter(heaps.map(|heap| (is_young(&heap), heap)));
+        heaps.sort_unstable_by_key(|(is_young, heap)| {
+            (*is_young, heap.oid.to_u32().wrapping_sub(next_heap))
+        });
+        let old = heaps.partition_point(|(is_young, _)| !is_young);
+        let heaps = heaps.into_iter().map(|(_, heap)| heap).collect();
+        let parents = parents.into_iter().map(|class| class.oid).collect();
+        Some(Selected { heaps, old, parents, temporary, matched, has_no_right })
+    }
+
+    /// Whether it leaves no table out.
+    pub fn is_everything(&self) -> bool {
+        self.exclude.0.is_empty() && self.tables.0.iter().any(|pattern| pattern.trim() == "*")
     }
 }
 

@@ -1,309 +1,353 @@
-//! One task of a job. Most are a table's turn: judge it again, vacuum it, analyze it.
+//! One table's turn: see whether it still needs anything, vacuum it, analyze it, and say what is left.
 
 use super::damage::Damage;
-use super::job::Job;
-use super::record::Ending;
-use super::task::{Due, Fate, Reply, Task, Turn};
-use super::{OWN, SAMPLE_PAGES};
-use crate::engine::report::{Outcome, Report};
-use crate::inspect::advice::Advice;
+use super::task::{Context, Due};
+use super::{OWN, survey};
+use crate::engine::report::Report;
 use crate::inspect::blockers::Purpose;
-use crate::inspect::changes;
+use crate::inspect::{changes, heaps};
 use crate::jobs::analysis::{self, Undone};
-use crate::jobs::history::state::{State, States};
+use crate::jobs::heap;
+use crate::jobs::history::state::States;
 use crate::jobs::messages::skipped;
-use crate::jobs::one_heap;
 use crate::jobs::request::Request;
-use crate::pg::Oid;
-use crate::pg::catalog::{Class, Target};
-use crate::pg::process::lock;
+use crate::pg::catalog::Class;
+use crate::pg::process::background::worker;
+use crate::pg::process::lock::{self, Lock, Wait};
 use crate::pg::process::server::Server;
+use crate::pg::process::usage::Usage;
 use crate::pg::process::watch::{self, Stop};
 use crate::pg::runtime::error::{Code, Error};
 use crate::pg::runtime::memory::in_scratch_memory;
 use crate::pg::runtime::transaction::attempt;
 use crate::pg::sql::store;
-use crate::pg::stats::staleness;
+use crate::pg::stats::{aging, staleness};
+use crate::pg::storage::buffer::pinned_blocks;
+use crate::pg::storage::relation::Relation;
 use model::inspect::sample::Sampling;
-use model::policy::staleness::Staleness;
+use model::policy::memory::Memory;
+use model::policy::staleness::{NOTABLE_BUFFERS, Staleness};
 use model::policy::strategy::Strategy;
+use model::schedule::outcome::{Need, Outcome, Turned, Vacuumed};
+use model::schedule::scheduler::Turn;
 use std::time::Instant;
 
-/// After this many turns that a lock has ended, a table waits for the next job. Each has kept
-/// somebody waiting, or has waited itself.
-const MOST_SETBACKS: u32 = 4;
+struct Table<'a> {
+    context: &'a mut Context,
+    due: Due,
+    memory: Memory,
+    turn: Turn,
+}
 
-impl Job {
-    /// A cancel is raised, and leaves what there is of the reply in `record`.
-    pub fn perform(&mut self, task: &Task) -> Reply {
-        match task {
-            Task::Select(selection) => self.select(selection),
-            Task::Survey(heaps) => self.survey(heaps),
-            Task::Turn(due) => {
-                let again = self.take_turn(due);
-                // The next turn must find the state that this one has left, whoever takes it.
-                if again.is_some() || has_children(due.target.oid) {
-                    self.record.journal.write();
-                }
-                self.record.reply.due.extend(again);
-            }
-            Task::Parent(_) if self.is_late() => self.record.reply.unseen = 1,
-            Task::Parent(parent) => {
-                self.analyze_parent(*parent);
-                self.record.journal.write();
-            }
-            Task::Close => self.update_database_horizon(),
-        }
-        std::mem::take(&mut self.record.reply)
-    }
+fn looked(need: Need) -> Turned {
+    Turned { outcome: None, need }
+}
 
-    /// Returns the table if it is to have another turn.
-    fn take_turn(&mut self, due: &Due) -> Option<Due> {
-        let Due { target, turn, .. } = *due;
-        let is_recorded = !matches!(turn, Turn::First | Turn::AfterBlocked);
-        match turn {
-            _ if is_recorded && self.is_late() => return None,
-            Turn::AfterBlocked | Turn::AfterVacuum => self.await_feedback(due),
-            Turn::AfterLock if OWN.each(|| is_locked(target)) => return Some(due.clone()),
-            Turn::First | Turn::AfterLock | Turn::AfterStop => {}
+/// A cancel or a timeout is recorded and raised again.
+pub fn take(context: &mut Context, mut due: Due, turn: Turn) {
+    let memory = due.memory.take().map(|memory| *memory).unwrap_or_default();
+    let mut table = Table { context, due, memory, turn };
+    let turned = table.take_turn();
+    let Table { mut due, memory, .. } = table;
+    due.memory = Some(memory.into());
+    let due = (turned.need != Need::Nothing || due.is_parent).then(|| due.into());
+    context.reply.turned = Some((turned, due));
+}
+
+impl Table<'_> {
+    fn take_turn(&mut self) -> Turned {
+        let (target, Turn { need, is_first, .. }) = (self.due.target, self.turn);
+        if self.context.orders.is_late() {
+            return looked(need);
         }
-        let (mut states, visits) =
-            OWN.each(|| (States::of([target.oid]), staleness::visits(target.oid)));
+        if !is_first && OWN.each(|| self.is_still_obstructed()) {
+            return self.stay(need);
+        }
         // Hours may have passed, and somebody else may have done the work.
-        let is_plain = due.advice.strategy.is_some() && due.advice.horizon_holder.is_none();
-        let is_still_due = due.is_light() && is_plain && visits == due.visits;
-        let advice = match is_still_due || self.is_late() {
-            true => due.advice.clone(),
-            false => self.advise(target, &states, SAMPLE_PAGES)?,
-        };
-        let (state, due) = (states.take(target.oid), Due { advice, ..due.clone() });
-        if due.advice.strategy.is_none() && state.next_block().is_none() {
-            return self.pass_over(due, state);
-        }
-        if self.is_late() {
-            if !is_recorded {
-                let report = unstarted(target, &state, one_heap::TOO_LATE.into());
-                self.record.add(target, &report, Ending::NotReached, Some(&due.advice));
-            }
-            return None;
-        }
-        self.vacuum(due, state)
-    }
-
-    fn pass_over(&mut self, due: Due, mut state: State) -> Option<Due> {
-        let Due { target, turn, ref advice, .. } = due;
-        if turn == Turn::First && self.wants_analysis(advice, false) {
-            self.analyze_alone(target);
-        }
-        match (turn, &advice.horizon_holder) {
-            (Turn::AfterVacuum, _) => return None,
-            (Turn::First, Some(_)) => return Some(Due { turn: Turn::AfterBlocked, ..due }),
-            (_, Some(_)) => {
-                let report = unstarted(target, &state, advice.reason.clone());
-                self.record.add(target, &report, Ending::Blocked, Some(advice));
-            }
-            // Somebody else has done what the last turn left.
-            (Turn::AfterLock | Turn::AfterStop, None) => self.record.reply.fate = Some(Fate::Done),
-            (Turn::First | Turn::AfterBlocked, None) => {}
-        }
-        advice.puts_off.inspect(|&filenode| state.put_off(filenode));
-        self.record.journal.keep(target.oid, state);
-        None
-    }
-
-    fn vacuum(&mut self, due: Due, mut state: State) -> Option<Due> {
-        let Due { target, ref advice, .. } = due;
-        let began =
-            Report { started_at: Some(store::clock()), ..unstarted(target, &state, String::new()) };
-        let analyzes = target.oid == target.right_on && self.wants_analysis(advice, true);
-        let (mut request, mut is_claimed) = (self.orders.request, true);
-        if due.parts > 1 {
-            request.options.deadline =
-                request.time_left().map(|left| Instant::now() + left / due.parts);
-        }
-        request.options.recounts = !analyzes && target.oid == target.right_on;
-        let result = OWN.each_vacuum(|| {
-            attempt(|| match claim(target) {
-                true => one_heap::vacuum_here(target, &request, OWN, &mut state),
-                false => {
-                    is_claimed = false;
-                    let reason = "Another maintain job is at work on it.".into();
-                    Ok(Report::untouched(target.oid, Outcome::Locked, 0, reason))
-                }
-            })
-        });
-        if let Err(error) = &result
-            && advice.age.share >= 1.0
-            && let Some(Damage::Index(_)) = Damage::behind(error, target)
+        let is_plain = is_first && self.due.finding.is_due && self.due.finding.hold.is_none();
+        if !is_plain
+            || self.due.finding.visits != in_scratch_memory(|| staleness::visits(target.oid))
         {
-            self.freeze_and_fail(&due, request, state, began, error.clone());
-            return None;
+            let mut states = OWN.each(|| States::of([target.oid]));
+            states.offer(target.oid, std::mem::take(&mut self.memory));
+            self.memory = states.take(target.oid);
+            if self.due.is_parent {
+                return self.analyze_parent();
+            }
+            let judged =
+                survey::judge(self.context, target, &mut self.memory, survey::SAMPLE_PAGES);
+            let Some((advice, finding)) = judged else { return looked(Need::Nothing) };
+            self.due.overdue = Some(finding.age).filter(|age| age.is_held || age.can_advance);
+            (self.due.finding, self.due.reason) = (finding, advice.reason);
         }
-        self.record.journal.keep(target.oid, state);
-        let mut report = match result {
-            Ok(Ok(report)) => report,
-            Ok(Err(refusal)) => {
-                skipped(refusal);
-                return None;
-            }
-            Err(error) if error.is_about_a_lock() => {
-                let reason = format!("It gave up waiting for a lock: {}.", error.message);
-                Report { outcome: Outcome::Locked, reason, ..began.clone() }
-            }
-            Err(error) => {
-                self.record.fail(target, began, error, Some(advice));
-                return None;
-            }
+        if self.due.finding.is_due {
+            return self.vacuum();
+        }
+        let analyzes = (is_first || need == Need::Release) && self.wants_analysis(false);
+        let undone = analyzes.then(|| self.analyze_alone()).flatten();
+        let hold = self.due.finding.hold.as_ref().map(|hold| Need::Horizon(hold.0));
+        undone.unwrap_or_else(|| self.stay(hold.unwrap_or(Need::Nothing)))
+    }
+
+    /// A look that neither waits nor reads a page.
+    fn is_still_obstructed(&self) -> bool {
+        let Due { target, pin, ref finding, .. } = self.due;
+        let is_pinned = |(oid, block)| {
+            Relation::open(oid, Lock::Inspect, Wait::No)
+                .is_ok_and(|it| pinned_blocks(&it).contains(&block))
         };
-        one_heap::name_holder(target, &mut report, OWN);
-        if report.outcome == Outcome::Locked {
-            report.next_block = None;
+        let is_locked = |class: Class| {
+            let is_replaced = self.context.orders.request.replaces_autovacuum
+                && lock::autovacuum_at(&class).is_some();
+            lock::would_block_vacuum(&class) && !is_replaced
+        };
+        match (self.turn.need, &finding.hold) {
+            (Need::Release, _) => {
+                Class::find(target.oid).is_some_and(is_locked) || pin.is_some_and(is_pinned)
+            }
+            (Need::Horizon(_), Some((_, horizon, _))) => {
+                (heaps::open(target, Wait::No).ok().flatten()).is_some_and(|heap| {
+                    aging::clock(Some(&heap), Default::default()).xids.oldest == *horizon
+                })
+            }
+            _ => false,
         }
-        advice.horizon_holder.as_ref().inspect(|holder| report.remark(&holder.clause("")));
-        let is_done = report.outcome == Outcome::Done;
-        let mut ending = Ending::AsReported;
-        if is_done && analyzes {
-            match self.analyze(target) {
+    }
+
+    /// The turn can do nothing.
+    fn stay(&mut self, need: Need) -> Turned {
+        if !(self.turn.tells && matches!(need, Need::Horizon(_))) {
+            return looked(need);
+        }
+        self.record(&self.unstarted(Outcome::Blocked, self.due.reason.clone()));
+        Turned { outcome: Some(Outcome::Blocked), need }
+    }
+
+    fn unstarted(&self, outcome: Outcome, reason: String) -> Report {
+        let (relation, next_block) = (self.due.target.oid.to_u32(), self.memory.next_block());
+        Report { relation, outcome, next_block, reason, ..Report::default() }
+    }
+
+    fn record(&mut self, report: &Report) {
+        self.context.journal.add(self.due.target, report);
+        self.context.reply.wal_bytes += report.usage.wal_bytes;
+        (self.due.reason, self.due.pin) = (report.reason.clone(), report.pin);
+    }
+
+    fn vacuum(&mut self) -> Turned {
+        let (target, orders, from) =
+            (self.due.target, self.context.orders, self.memory.next_block());
+        let is_table = target.oid == target.right_on;
+        let (analyzes, mut request) = (is_table && self.wants_analysis(true), orders.request);
+        request.options.deadline =
+            self.turn.until.map(|until| orders.started + until).or(request.options.deadline);
+        request.options.recounts = is_table && !analyzes;
+        let mut report =
+            match heap::vacuum(target, &request, &mut self.context.journal, &mut self.memory) {
+                Ok(report) => report,
+                // Another connection's temporary table.
+                Err(refusal) if refusal.code == Code::ERRCODE_FEATURE_NOT_SUPPORTED => {
+                    let reason = "Only its own connection can vacuum it, or drop it.".into();
+                    self.due.hint =
+                        Some("End that connection, or have it run DISCARD TEMP.".into());
+                    self.unstarted(Outcome::Blocked, reason)
+                }
+                Err(refusal) => {
+                    skipped(refusal);
+                    return looked(Need::Nothing);
+                }
+            };
+        if let Some(error) = report.error.take_if(|error| error.is_about_a_lock()) {
+            report.reason = format!("It gave up waiting for a lock: {}.", error.message);
+            report.outcome = Outcome::Locked;
+            heap::name_holder(target, &mut report, OWN);
+        }
+        if let Some(error) = report.error.take() {
+            let (report, error) = self.freeze_without_indexes(request, report, error);
+            self.judge_age(&report);
+            return self.fail(report, error);
+        }
+        self.judge_age(&report);
+        let hold = self.due.finding.hold.as_ref().and_then(|(hold, _, clause)| {
+            report.remark(clause);
+            hold.after_vacuum(
+                report.tuples_recently_dead,
+                report.tuples_live,
+                self.due.finding.age.is_held,
+            )
+        });
+        let has_time = !orders.request.options.deadline.is_some_and(watch::has_passed);
+        let mut turned = Vacuumed {
+            outcome: report.outcome,
+            has_begun: report.pages_scanned > 0 || has_time,
+            has_resumed: report.has_resumed,
+            // The scan ends early by a cautious estimate of the indexes, which often leaves time.
+            can_go_on: has_time
+                && (self.turn.until.is_some() || self.memory.next_block() > from.or(Some(0))),
+            hold,
+            has_handed_over: report.has_handed_over,
+            is_short: report.is_untruncated || self.due.overdue.is_some(),
+        }
+        .turned();
+        // An `ANALYZE` would put the true count of dead rows back.
+        if report.outcome == Outcome::Done && analyzes && !report.has_handed_over {
+            match self.analyze(&mut report) {
                 Ok(Ok(())) => report.remark("it was analyzed"),
                 Ok(Err(why)) => {
                     report.remark(&format!("it was left unanalyzed, because {why}"));
-                    ending = Ending::Unanalyzed;
+                    turned.need = why.need();
                 }
-                Err(error) => {
-                    self.record.fail(target, report, error, None);
-                    return None;
-                }
+                Err(error) => return self.fail(report, error),
             }
         }
-        self.record.add(target, &report, ending, Some(advice));
+        self.record(&report);
+        turned
+    }
 
-        let from = began.next_block.unwrap_or(0);
-        let was_held = advice.is_held_by_feedback() && report.tuples_recently_dead > 0;
-        let has_time =
-            self.orders.request.options.deadline.is_some_and(|at| !watch::has_passed(at));
-        let turn = match report.outcome {
-            Outcome::Done if matches!(due.turn, Turn::AfterBlocked | Turn::AfterVacuum) => {
-                return None;
-            }
-            Outcome::Done => (from > 0 || was_held).then_some(Turn::AfterVacuum)?,
-            _ if !has_time => return None,
-            Outcome::Locked | Outcome::Yielded => {
-                (is_claimed && due.setbacks < MOST_SETBACKS).then_some(Turn::AfterLock)?
-            }
-            // The scan ends early by a cautious estimate of the indexes, which often leaves time.
-            Outcome::OutOfTime => {
-                (due.parts > 1 || report.next_block > Some(from)).then_some(Turn::AfterStop)?
-            }
+    /// A job is judged by the ages that it leaves, and a run that is held back may still have made
+    /// the table younger.
+    fn judge_age(&mut self, report: &Report) {
+        let (target, before) = (self.due.target, self.due.finding.age);
+        let now = || {
+            Some(aging::clock(None, aging::own_ages(target)).age(Class::find(target.oid)?.frozen))
         };
-        let setbacks = due.setbacks + u32::from(turn == Turn::AfterLock);
-        Some(Due { turn, parts: 1, setbacks, ..due })
+        self.due.overdue = before.is_old.then(|| in_scratch_memory(now)).flatten().filter(|now| {
+            let is_as_old = before.can_advance && now.can_advance && !report.relfrozenxid_advanced;
+            now.share >= 1.0 || before.is_held || is_as_old
+        });
     }
 
     /// Freezing needs no index, and wraparound does not wait for a `REINDEX`.
-    fn freeze_and_fail(
+    fn freeze_without_indexes(
         &mut self,
-        due: &Due,
         mut request: Request,
-        mut state: State,
         began: Report,
-        mut error: Error,
-    ) {
-        let Due { target, ref advice, .. } = *due;
+        error: Error,
+    ) -> (Report, Error) {
+        let (target, journal) = (self.due.target, &mut self.context.journal);
+        if self.due.finding.age.share < 1.0
+            || !matches!(Damage::behind(&error, target), Some(Damage::Index(_)))
+        {
+            return (began, error);
+        }
         request.options.strategy = Some(Strategy::HeapOnly);
-        let freeze = || {
-            claim(target).then(|| one_heap::vacuum_here(target, &request, OWN, &mut state).ok())?
-        };
-        let frozen = OWN.each_vacuum(|| attempt(freeze)).unwrap_or_else(|second| {
-            if second.code == Code::ERRCODE_QUERY_CANCELED {
-                error = second;
-            } else {
-                let message = format!("{} is not frozen either: {}", due.name, second.message);
+        let frozen = heap::vacuum(target, &request, journal, &mut self.memory);
+        // The indexes are still owed their pass.
+        journal.changing(target.oid, &mut self.memory, Memory::begin);
+        match frozen.and_then(|mut report| report.error.take().map_or(Ok(report), Err)) {
+            Ok(report) => (Report { started_at: began.started_at, ..report }, error),
+            Err(second) if second.code == Code::ERRCODE_QUERY_CANCELED => (began, second),
+            Err(second) => {
+                let message =
+                    format!("{} is not frozen either: {}", self.due.names.0, second.message);
                 let hint = Damage::behind(&second, target).map(|damage| damage.remedy());
                 Error { message, hint: hint.or(second.hint), ..second }.warn();
+                (began, error)
             }
-            None
-        });
-        // The indexes are still owed their pass.
-        state.begin();
-        self.record.journal.keep(target.oid, state);
-        let report = frozen
-            .map_or(began.clone(), |report| Report { started_at: began.started_at, ..report });
-        self.record.reply.wal_bytes += report.usage.wal_bytes;
-        let is_young = report.relfrozenxid_advanced && !advice.age.is_held;
-        self.record.fail(target, report, error, Some(advice).filter(|_| !is_young));
-    }
-
-    /// With no count of its changes, a table that needed a vacuum may need anything.
-    fn wants_analysis(&self, advice: &Advice, was_vacuumed: bool) -> bool {
-        let is_in_doubt = self.orders.analyzes == Some(true) || !advice.changes.are_counted;
-        self.orders.analyzes != Some(false)
-            && (advice.changes.staleness != Staleness::Fresh || (was_vacuumed && is_in_doubt))
-    }
-
-    /// Nothing else ever analyzes a table for changes to its partitions or children.
-    fn analyze_parent(&mut self, parent: Oid) {
-        let (target, sampling) =
-            (Target::table(parent, None), Sampling { pages: None, seed: None });
-        let least =
-            if self.orders.analyzes == Some(true) { Staleness::Changed } else { Staleness::Stale };
-        let mut state = OWN.each(|| States::of([parent])).take(parent);
-        let judge = || {
-            let class = Class::find(parent)?;
-            let (staleness, rows) = changes::of_family(&class, state.family_rows(), sampling);
-            let is_due = staleness >= least;
-            (!is_due || fits_lock_table(&class)).then_some((is_due, rows))
-        };
-        match OWN.each(|| attempt(judge)) {
-            Ok(Some((is_due, rows))) => {
-                let is_new = !is_due && state.family_rows().is_none();
-                if is_new || (is_due && self.analyze_alone(target)) {
-                    state.note_family_rows(rows);
-                    self.record.journal.keep(parent, state);
-                }
-            }
-            Ok(None) => {}
-            Err(error) => self.record.fail(target, Report::default(), error, None),
         }
     }
 
-    /// History is about vacuums, so this is in it only if it could not be done. True if it was.
-    fn analyze_alone(&mut self, target: Target) -> bool {
-        let mut report = Report { relation: target.oid.to_u32(), ..Report::default() };
-        let why = match self.analyze(target) {
-            Ok(Ok(())) => return true,
-            Ok(Err(why)) => why,
-            Err(error) => {
-                self.record.fail(target, report, error, None);
-                return false;
-            }
+    fn fail(&mut self, report: Report, error: Error) -> Turned {
+        let is_cancel = error.code == Code::ERRCODE_QUERY_CANCELED;
+        if is_cancel && worker::is_in_the_way() {
+            let reason = format!("It let go because {}.", worker::gave_way().message);
+            self.record(&Report { outcome: Outcome::Yielded, reason, ..report });
+            error.raise();
+        }
+        self.record(&report.failed(error.clone()));
+        if is_cancel {
+            error.raise();
+        }
+        let message =
+            format!("vacuum_ext.maintain failed on {}: {}", self.due.names.0, error.message);
+        let hint =
+            Damage::behind(&error, self.due.target).map(|damage| damage.remedy()).or(error.hint);
+        let see = "Mend what the column error of vacuum_ext.history names.";
+        self.due.hint = hint.clone().or(Some(see.into()));
+        self.context.reply.failure.insert(Error { message, hint, ..error }).clone().warn();
+        Turned { outcome: Some(Outcome::Failed), need: Need::NextJob }
+    }
+
+    /// With no count of its changes, a table that needed a vacuum may need anything.
+    fn wants_analysis(&self, was_vacuumed: bool) -> bool {
+        let (asked, changes) = (self.context.orders.analyzes, self.due.finding.changes);
+        let is_in_doubt = asked == Some(true) || !changes.are_counted;
+        asked != Some(false)
+            && (changes.staleness != Staleness::Fresh || (was_vacuumed && is_in_doubt))
+    }
+
+    /// Nothing else ever analyzes a table for changes to its partitions or children.
+    fn analyze_parent(&mut self) -> Turned {
+        let (parent, earlier_rows) = (self.due.target.oid, self.memory.family_rows());
+        let least = if self.context.orders.analyzes == Some(true) {
+            Staleness::Changed
+        } else {
+            Staleness::Stale
+        };
+        let judge = || {
+            let class = Class::find(parent)?;
+            let (staleness, rows) =
+                changes::of_family(&class, earlier_rows, Sampling { pages: None, seed: None });
+            (staleness < least || fits_lock_table(&class)).then_some((staleness >= least, rows))
+        };
+        let (is_due, rows) = match OWN.each(|| attempt(judge)) {
+            Ok(Some(judged)) => judged,
+            Ok(None) => return looked(Need::Nothing),
+            Err(error) => return self.fail(self.unstarted(Outcome::Failed, String::new()), error),
+        };
+        let undone = is_due.then(|| self.analyze_alone()).flatten();
+        if undone.is_none() && (is_due || earlier_rows.is_none()) {
+            self.context.journal.changing(parent, &mut self.memory, |it| it.note_family_rows(rows));
+        }
+        undone.unwrap_or(looked(Need::Nothing))
+    }
+
+    /// History is about vacuums, so this is in it only if it could not be done, and then says so.
+    fn analyze_alone(&mut self) -> Option<Turned> {
+        let mut report = self.unstarted(Outcome::Done, String::new());
+        let why = match self.analyze(&mut report) {
+            Ok(result) => result.err()?,
+            Err(error) => return Some(self.fail(report, error)),
         };
         report.reason = format!("It needs only ANALYZE, which is left undone because {why}.");
         report.outcome = match why {
             Undone::Locked(relation) => {
-                let holder = one_heap::lock_holder(relation, Purpose::Vacuum, OWN);
-                holder.inspect(|holder| report.remark(holder));
+                heap::lock_holder(relation, Purpose::Vacuum, OWN).inspect(|it| report.remark(it));
                 Outcome::Locked
             }
-            Undone::Stopped(stop) => stop.into(),
-            Undone::NoXid => return false,
+            Undone::Stopped(Stop::Deadline) => Outcome::NotReached,
+            Undone::Stopped(stop) => stop.outcome(),
+            Undone::NoXid => return None,
         };
-        let is_unreached = why == Undone::Stopped(Stop::Deadline);
-        let ending = if is_unreached { Ending::NotReached } else { Ending::AsReported };
-        self.record.add(target, &report, ending, None);
-        false
+        self.record(&report);
+        Some(Turned { outcome: Some(report.outcome), need: why.need() })
     }
 
-    fn analyze(&self, target: Target) -> Result<Result<(), Undone>, Error> {
-        let analyze = || match claim(target) {
-            true => analysis::analyze_here(target.oid, &self.orders.request),
-            false => Err(Undone::Locked(target.oid)),
+    /// Adds its cost to `report`, and remembers a high one.
+    fn analyze(&mut self, report: &mut Report) -> Result<Result<(), Undone>, Error> {
+        let (oid, usage, started) = (self.due.target.oid, Usage::now(), Instant::now());
+        let analyze = || match heap::claim(oid) {
+            true => analysis::analyze_here(oid, &self.context.orders.request),
+            false => Err(Undone::Locked(oid)),
         };
-        match OWN.each(|| attempt(analyze)) {
-            Err(error) if error.is_about_a_lock() => Ok(Err(Undone::Locked(target.oid))),
+        let result = OWN.each(|| attempt(analyze));
+        let used = usage.elapsed();
+        report.usage = report.usage.plus(used);
+        report.elapsed_ms += started.elapsed().as_millis() as u64;
+        let buffers = used.buffer_hits + used.buffer_reads;
+        let filenode = || Some(Relation::open(oid, Lock::Inspect, Wait::No).ok()?.filenode());
+        match result {
+            Ok(Ok(())) if buffers >= NOTABLE_BUFFERS && !self.due.is_parent => {
+                let file = OWN.each(filenode).map(store::file);
+                let note = |it: &mut Memory| file.map(|file| it.note_analysis(file, buffers));
+                self.context.journal.changing(oid, &mut self.memory, note);
+                Ok(Ok(()))
+            }
+            Err(error) if error.is_about_a_lock() => Ok(Err(Undone::Locked(oid))),
             // Vacuuming is what ends that.
             Err(error) if error.code == Code::ERRCODE_PROGRAM_LIMIT_EXCEEDED => {
-                let message = format!("a table is not analyzed: {}", error.message);
-                Error { message, ..error }.warn();
+                Error { message: format!("a table is not analyzed: {}", error.message), ..error }
+                    .warn();
                 Ok(Err(Undone::NoXid))
             }
             result => result,
@@ -311,33 +355,16 @@ impl Job {
     }
 }
 
-fn unstarted(target: Target, state: &State, reason: String) -> Report {
-    let (relation, next_block) = (target.oid.to_u32(), state.next_block());
-    Report { relation, next_block, reason, ..Report::default() }
-}
-
-fn has_children(table: Oid) -> bool {
-    in_scratch_memory(|| Class::find(table).is_some_and(|class| class.may_have_children))
-}
-
-/// A look that neither waits nor leaves a row in history.
-fn is_locked(target: Target) -> bool {
-    Class::find(target.oid).is_some_and(|class| lock::would_block_vacuum(&class))
-}
-
-/// A job that waited for another's lock would make it yield. A dropped heap is anybody's.
-fn claim(target: Target) -> bool {
-    Class::find(target.oid).is_none_or(|class| store::try_claim(&class))
-}
-
 /// `ANALYZE` locks a whole family at once, and a full lock table fails the application too.
 fn fits_lock_table(parent: &Class) -> bool {
     let members = parent.family().len() as u64;
     let fits = members <= Server::now().locks / 2;
     if !fits {
+        let message =
+            format!("{} is not analyzed, because that needs {members} locks", parent.name);
         Error::new(
             Code::ERRCODE_PROGRAM_LIMIT_EXCEEDED,
-            format!("{} is not analyzed, because that needs {members} locks", parent.name),
+            message,
             "Raise max_locks_per_transaction.",
         )
         .warn();

@@ -1,13 +1,14 @@
-//! A background worker of a job: it does tasks in one database until it is dismissed.
+//! Does tasks in one database: as a background worker until it is dismissed, or in the leader.
 
-use super::OWN;
-use super::job::Job;
-use super::task::{Greeting, Orders, Reply};
+use super::task::{Context, Greeting, Orders, Reply, Task};
+use super::{OWN, survey, turn};
 use crate::jobs::history::journal::Journal;
 use crate::pg::process::background::worker::{self, Link, job_main};
+use crate::pg::runtime::error::Error;
 use crate::pg::runtime::settings;
-use crate::pg::runtime::transaction::Permit;
+use crate::pg::runtime::transaction::{Permit, attempt};
 use crate::pg::stats::progress::Numbered;
+use crate::pg::stats::relstats;
 
 job_main!(main);
 
@@ -17,17 +18,48 @@ fn main(link: &Link, orders: Orders) {
     greeting.settings.iter().for_each(|(name, value)| settings::adopt(name, value));
     let _numbered = Numbered::new(greeting.job_id);
     OWN.enter(&Permit::request("vacuum_ext.maintain"), || {
-        let mut job = Job::new(orders, Journal::joining(OWN, greeting.run_id));
+        let journal = Journal::joining(OWN, greeting.run_id);
+        let mut context = Context { orders, journal, reply: Reply::default() };
+        context.journal.exports = greeting.is_elsewhere.then(Default::default);
         let served = OWN.recover(|| {
             while let Some(task) = link.next() {
-                link.reply(&job.perform(&task));
+                link.reply(&perform(&mut context, task));
             }
-            job.record.journal.write();
+            context.journal.write();
         });
         if let Err(error) = served {
-            job.record.journal.write();
+            context.journal.write();
             let ended_by = Some(if worker::is_in_the_way() { worker::gave_way() } else { error });
-            link.reply(&Reply { ended_by, ..job.record.reply });
+            link.reply(&Reply { ended_by, ..take_reply(&mut context) });
         }
     });
+}
+
+pub fn perform(context: &mut Context, task: Task) -> Reply {
+    match task {
+        Task::Select { selection, job_id, next_heap, known } => {
+            survey::select(context, &selection, job_id, next_heap, &known)
+        }
+        Task::Survey(heaps) => survey::survey(context, heaps),
+        Task::Turn(due, turn) => turn::take(context, *due, turn),
+        Task::Close => update_database_horizon(&context.orders),
+    }
+    take_reply(context)
+}
+
+fn take_reply(context: &mut Context) -> Reply {
+    let records = context.journal.exports.as_mut().map(std::mem::take);
+    Reply { records, ..std::mem::take(&mut context.reply) }
+}
+
+fn update_database_horizon(orders: &Orders) {
+    let wait = orders.request.options.lock_wait;
+    match OWN.each(|| attempt(|| relstats::update_database_horizon(wait))) {
+        Err(error) if error.is_about_a_lock() => {
+            let message = format!("datfrozenxid is not brought up to date: {}", error.message);
+            Error::new(error.code, message, "The next vacuum of any table does it.").warn();
+        }
+        Err(error) => error.raise(),
+        Ok(()) => {}
+    }
 }

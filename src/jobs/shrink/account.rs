@@ -1,6 +1,6 @@
 //! What a shrink has done to one heap, and how the caller and `history` hear of it.
 
-use crate::engine::report::{Outcome, Report};
+use crate::engine::report::Report;
 use crate::jobs::history::journal::Journal;
 use crate::jobs::messages::name_of;
 use crate::pg::catalog::Target;
@@ -8,6 +8,7 @@ use crate::pg::process::watch::Stop;
 use crate::pg::runtime::error::{Code, Error};
 use crate::pg::stats::progress::Phase;
 use model::layout::page::PAGE_SIZE;
+use model::schedule::outcome::Outcome;
 
 /// Why the work on a heap has ended early, as a clause.
 #[derive(Clone, Debug)]
@@ -38,13 +39,13 @@ impl Halt {
         matches!(self, Halt::Stopped(Stop::Deadline) | Halt::Vacuum(Outcome::OutOfTime, _))
     }
 
-    fn outcome(&self) -> serde_json::Value {
+    fn outcome(&self) -> Outcome {
         match self {
-            Halt::Stopped(stop) => serde_json::json!(Outcome::from(*stop)),
-            Halt::Locked(_) => serde_json::json!(Outcome::Locked),
-            Halt::Vacuum(outcome, _) => serde_json::json!(outcome),
-            Halt::HeldBack(_) | Halt::Busy | Halt::Stuck(_) | Halt::Unable(_) => "held_back".into(),
-            Halt::Refused(_) => "failed".into(),
+            Halt::Stopped(stop) => stop.outcome(),
+            Halt::Locked(_) => Outcome::Locked,
+            Halt::Vacuum(outcome, _) => *outcome,
+            Halt::HeldBack(_) | Halt::Busy | Halt::Stuck(_) | Halt::Unable(_) => Outcome::HeldBack,
+            Halt::Refused(_) => Outcome::Failed,
         }
     }
 
@@ -112,15 +113,12 @@ impl Account {
 
     /// `error` is what has ended the whole call.
     pub fn record(&self, journal: &mut Journal, error: Option<&Error>) {
-        let report = Report { reason: self.reason(), ..self.report.clone() };
-        journal.add_as(self.target, &report, |row| {
-            row["strategy"] = "shrink".into();
-            if let Some(error) = error {
-                (row["outcome"], row["error"]) = ("failed".into(), error.message.as_str().into());
-            } else if let Some(halt) = self.halts.first() {
-                row["outcome"] = halt.outcome();
-            }
-        });
+        let halted = self.halts.first().map_or(Outcome::Done, Halt::outcome);
+        let (outcome, error) = (error.map_or(halted, |_| Outcome::Failed), error.cloned());
+        journal.add(
+            self.target,
+            &Report { outcome, error, reason: self.reason(), ..self.report.clone() },
+        );
     }
 }
 

@@ -39,11 +39,12 @@ pub fn shrink(root: Oid, order: &Order, permit: &Permit) {
     let tables = tables(root);
     let (accounts, unreached) = TRANSACTIONS.enter(permit, || {
         let mut journal = Journal::new(TRANSACTIONS);
-        let _numbered = Numbered::new(journal.begin());
+        journal.strategy = Some("shrink");
+        let _numbered = Numbered::new(journal.begin(0));
         let mut state = TRANSACTIONS.each(|| States::of([root])).take(root);
         // Those that an earlier call has done come last, as far as the time lasts.
         let start = tables.partition_point(|table| {
-            state.next_to_shrink().is_some_and(|next| table.to_u32() < next.to_u32())
+            state.next_to_shrink().is_some_and(|next| table.to_u32() < next)
         });
         let mut pending =
             VecDeque::from_iter((0..).zip(&tables).map(|(at, &oid)| (oid, at < start)));
@@ -55,8 +56,8 @@ pub fn shrink(root: Oid, order: &Order, permit: &Permit) {
             table.record(&mut job.journal, result.as_ref().err());
         }
         if tables != [root] && result.is_ok() {
-            state.note_next_to_shrink(job.unfinished);
-            job.journal.keep(root, state);
+            let next = job.unfinished.map(Oid::to_u32);
+            job.journal.changing(root, &mut state, |state| state.note_next_to_shrink(next));
         }
         job.journal.write();
         result.unwrap_or_else(|error| error.raise());
@@ -120,7 +121,7 @@ impl Job<'_> {
         let tables = self.group.iter().enumerate().map(|(place, (table, _))| (place, table));
         let tables = tables.filter(|(place, table)| *place == at || table.has_work);
         let runs = tables.flat_map(|(_, table)| &table.accounts).map(Account::so_far).collect();
-        let _last_words = self.journal.if_terminated(Some("shrink"), runs);
+        let _last_words = self.journal.if_terminated(runs);
         let Self { order, journal, outlasted, .. } = self;
         body(&mut self.group[at].0, Shared { order, journal, outlasted })
     }

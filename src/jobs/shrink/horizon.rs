@@ -56,7 +56,9 @@ pub fn wait(work: &Work, outlasted: &mut Outlasted) -> Result<(), Halt> {
                 blockers::of_horizon(&blockers::of_cleanup(), &Class::find(table)?, oldest).cloned()
             };
             let blocker = TRANSACTIONS.each(|| attempt(find)).unwrap_or_else(|error| error.raise());
-            return Err(Halt::HeldBack(Holder { blocker }.clause(" with an old snapshot")));
+            return Err(Halt::HeldBack(
+                Holder { blocker, xid: oldest.0 }.clause(" with an old snapshot"),
+            ));
         }
         inject::point("shrink_horizon", 0);
         work.sleep(rest, Awaiting::Neighbour)?;

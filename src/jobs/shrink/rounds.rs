@@ -9,19 +9,17 @@ use super::moves::step::Cut;
 use super::truncate;
 use super::work::{TRANSACTIONS, Work};
 use crate::engine::options::Options;
-use crate::engine::report::Outcome;
 use crate::inspect::bloat::heap::{HeapSize, measure, survey_pages};
+use crate::jobs::heap;
 use crate::jobs::history::journal::Journal;
 use crate::jobs::history::state::States;
 use crate::jobs::messages::name_of;
-use crate::jobs::one_heap;
 use crate::jobs::request::Request;
 use crate::pg::catalog::Target;
 use crate::pg::heap::moving::forming::Unmovable;
 use crate::pg::heap::moving::{room, seal};
 use crate::pg::process::lock::Wait;
 use crate::pg::process::watch::Stop;
-use crate::pg::runtime::transaction::attempt;
 use crate::pg::sql::store;
 use crate::pg::storage::buffer::Ring;
 use crate::pg::storage::reader::Reader;
@@ -30,6 +28,7 @@ use model::holes::Holes;
 use model::inspect::bloat::waste::{Bar, Stuck};
 use model::inspect::sample::Sampling;
 use model::policy::strategy::{IndexCleanup, Strategy};
+use model::schedule::outcome::Outcome;
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
@@ -228,17 +227,16 @@ fn vacuum(work: &mut Work, journal: &mut Journal) -> Result<(), Halt> {
     let table = work.is_toast().then(|| Target::table(work.target().right_on, None));
     work.pause()?;
     for target in table.into_iter().chain([work.target()]) {
-        let mut state = TRANSACTIONS.each(|| States::of([target.oid])).take(target.oid);
-        let run = || attempt(|| one_heap::vacuum_here(target, &request, TRANSACTIONS, &mut state));
-        let result = TRANSACTIONS.each_vacuum(run);
-        journal.keep(target.oid, state);
+        let mut memory = TRANSACTIONS.each(|| States::of([target.oid])).take(target.oid);
+        let result = heap::vacuum(target, &request, journal, &mut memory);
         work.forgive_cost();
-        let result = result.unwrap_or_else(|error| error.raise());
-        let mut report = result.map_err(|refusal| Halt::Unable(refusal.message))?;
+        let report = result.map_err(|refusal| Halt::Unable(refusal.message))?;
+        if let Some(error) = report.error {
+            error.raise();
+        }
         if target.oid == work.target().oid {
             work.account.add_vacuum(&report);
         }
-        one_heap::name_holder(target, &mut report, TRANSACTIONS);
         if report.outcome != Outcome::Done {
             let why = format!("its vacuum said: {}", report.reason.trim_end_matches('.'));
             return Err(Halt::Vacuum(report.outcome, why));

@@ -11,6 +11,7 @@ use crate::pg::catalog::{Class, Target};
 use crate::pg::index::Index;
 use crate::pg::process::lock::{Lock, Wait};
 use crate::pg::runtime::error::Error;
+use crate::pg::sql::store;
 use crate::pg::stats::progress::Phase;
 use crate::pg::storage::relation::Relation;
 use model::Block;
@@ -99,8 +100,8 @@ impl Table {
         // The state that its vacuums have left must be there to build on.
         journal.write();
         let mut state = TRANSACTIONS.each(|| States::of([target.oid])).take(target.oid);
-        state.note_stuck(size.filenode, rounds.stuck(halt, size.heap));
-        journal.keep(target.oid, state);
+        let (file, stuck) = (store::file(size.filenode), rounds.stuck(halt, size.heap));
+        journal.changing(target.oid, &mut state, |state| state.note_stuck(file, stuck));
     }
 
     /// The indexes gain even where the heap has not.

@@ -6,7 +6,7 @@ use super::account::Halt;
 use super::queue::{self, Queue};
 use super::work::{TRANSACTIONS, Work};
 use crate::inspect::blockers::Purpose;
-use crate::jobs::one_heap::lock_holder;
+use crate::jobs::heap::lock_holder;
 use crate::pg::check_for_interrupts;
 use crate::pg::heap::moving::transaction::flush_commits;
 use crate::pg::heap::{Exclusive, Heap, VacuumHeap, visibility_map};

@@ -4,7 +4,7 @@
 
 use super::account::{Account, Halt};
 use crate::inspect::blockers::Purpose;
-use crate::jobs::one_heap::lock_holder;
+use crate::jobs::heap::lock_holder;
 use crate::jobs::request::Request;
 use crate::pg::catalog::{Class, Target};
 use crate::pg::heap::VacuumHeap;

@@ -32,6 +32,7 @@ pub struct Class {
     pub name: String,
     pub kind: Kind,
     pub owner: Oid,
+    pub schema: Oid,
     pub is_shared: bool,
     pub is_temp: bool,
     pub is_others_temp: bool,
@@ -48,24 +49,22 @@ pub struct Class {
 }
 
 /// A heap, and the way by which the caller came to it.
-#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
 pub struct Target {
     pub oid: Oid,
     /// The table whose TOAST table or partition it is.
     pub parent: Option<Oid>,
     /// The relation on which the caller needs the right: a TOAST table's is its parent.
     pub right_on: Oid,
-    /// Whether to go on where the last such run stopped, and to note where this one does.
-    pub resumes: bool,
 }
 
 impl Target {
     pub fn table(oid: Oid, parent: Option<Oid>) -> Self {
-        Self { oid, parent, right_on: oid, resumes: false }
+        Self { oid, parent, right_on: oid }
     }
 
     pub fn toast(oid: Oid, parent: Oid) -> Self {
-        Self { oid, parent: Some(parent), right_on: parent, resumes: false }
+        Self { oid, parent: Some(parent), right_on: parent }
     }
 }
 
@@ -90,6 +89,7 @@ impl Class {
                 name: text::from_server(name),
                 kind: kind(&form),
                 owner: form.relowner,
+                schema: form.relnamespace,
                 is_shared: form.relisshared,
                 is_temp: form.relpersistence as u8 == pg_sys::RELPERSISTENCE_TEMP,
                 is_others_temp: pg_sys::isOtherTempNamespace(form.relnamespace),

@@ -21,6 +21,16 @@ pub fn role_exists(role: Oid) -> bool {
     !unsafe { pg_sys::GetUserNameFromId(role, true) }.is_null()
 }
 
+/// The role for that came with 18.
+pub fn may_signal_autovacuum() -> bool {
+    // SAFETY: catalog lookups by a C string and by value.
+    unsafe {
+        let role = pg_sys::get_role_oid(c"pg_signal_autovacuum_worker".as_ptr(), true);
+        pg_sys::superuser()
+            || (role != Oid::INVALID && pg_sys::has_privs_of_role(pg_sys::GetUserId(), role))
+    }
+}
+
 pub fn may_vacuum(class: &Class) -> bool {
     compat::may_vacuum(class.oid, class.is_shared)
 }

@@ -35,3 +35,21 @@ pub fn is_same_transaction(a: VirtualTransactionId, b: VirtualTransactionId) -> 
     let is_same_process = a.procNumber == b.procNumber;
     is_same_process && a.localTransactionId == b.localTransactionId
 }
+
+/// # Safety
+/// `process` is an entry of the process array. Without a lock the answer may be stale.
+pub unsafe fn transaction_of(process: *mut pg_sys::PGPROC) -> VirtualTransactionId {
+    // SAFETY: the caller's promise. Each field is one aligned word.
+    unsafe {
+        #[cfg(any(feature = "pg15", feature = "pg16"))]
+        return VirtualTransactionId {
+            backendId: (&raw const (*process).backendId).read_volatile(),
+            localTransactionId: (&raw const (*process).lxid).read_volatile(),
+        };
+        #[cfg(any(feature = "pg17", feature = "pg18"))]
+        return VirtualTransactionId {
+            procNumber: (&raw const (*process).vxid.procNumber).read_volatile(),
+            localTransactionId: (&raw const (*process).vxid.lxid).read_volatile(),
+        };
+    }
+}

@@ -62,6 +62,13 @@ pub fn changes_and_analyses(entry: &pg_sys::PgStat_StatTabEntry) -> (u64, u64) {
     (changes.max(0) as u64, (entry.analyze_count + automatic) as u64)
 }
 
+pub fn analyzed_at(entry: &pg_sys::PgStat_StatTabEntry) -> i64 {
+    #[cfg(feature = "pg15")]
+    return entry.analyze_timestamp.max(entry.autovac_analyze_timestamp);
+    #[cfg(not(feature = "pg15"))]
+    return entry.last_analyze_time.max(entry.last_autoanalyze_time);
+}
+
 pub fn vacuums(entry: &pg_sys::PgStat_StatTabEntry) -> u64 {
     #[cfg(feature = "pg15")]
     let automatic = entry.autovac_vacuum_count;

@@ -1,8 +1,8 @@
 //! Locks on relations, and how long to wait for them.
 
 use super::deadlock::{self, Pace};
-use super::lock_tag;
 use super::pointer_free::PointerFree;
+use super::{lock_tag, proc_array};
 use crate::pg::catalog::Class;
 use crate::pg::runtime::error::{self, Code, Error};
 use crate::pg::runtime::settings;
@@ -101,10 +101,20 @@ impl Wait {
 
 /// Whether another transaction holds a lock for which a vacuum of the table would wait.
 pub fn would_block_vacuum(class: &Class) -> bool {
-    let mut count = 0;
-    // SAFETY: looks a lock up by value. The list that it allocates is not needed.
-    unsafe { pg_sys::GetLockConflicts(&lock_tag::relation(class), Lock::Vacuum as _, &mut count) };
-    count > 0
+    !Holders::against(class, Lock::Vacuum as _).0.is_empty()
+}
+
+/// The autovacuum worker that has the table, and whether it runs against wraparound.
+pub fn autovacuum_at(class: &Class) -> Option<(i32, bool)> {
+    let holders = Holders::against(class, Lock::Vacuum as _);
+    // SAFETY: the array of processes stays mapped, and each field is one aligned word.
+    proc_array::entries().filter(|_| !holders.0.is_empty()).find_map(|process| unsafe {
+        let flags = u32::from((&raw const (*process).statusFlags).read_volatile());
+        let is_it = flags & pg_sys::PROC_IS_AUTOVACUUM != 0
+            && holders.include_any(&Holders(vec![compat::transaction_of(process)]));
+        let pid = (&raw const (*process).pid).read_volatile();
+        is_it.then_some((pid, flags & pg_sys::PROC_VACUUM_FOR_WRAPAROUND != 0))
+    })
 }
 
 /// Whom a lock that `shrink` queues for keeps out.
@@ -122,11 +132,14 @@ pub struct Holders(Vec<pg_sys::VirtualTransactionId>);
 impl Holders {
     /// Those that hold a lock on the table which is in the way.
     pub fn of(table: &Class, excluding: Excluding) -> Self {
+        Self::against(table, excluding as _)
+    }
+
+    fn against(table: &Class, mode: pg_sys::LOCKMODE) -> Self {
         let mut count = 0;
         // SAFETY: looks a lock up by value, and returns `count` entries.
         unsafe {
-            let found =
-                pg_sys::GetLockConflicts(&lock_tag::relation(table), excluding as _, &mut count);
+            let found = pg_sys::GetLockConflicts(&lock_tag::relation(table), mode, &mut count);
             Self(std::slice::from_raw_parts(found, count as usize).to_vec())
         }
     }

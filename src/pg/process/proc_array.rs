@@ -49,3 +49,9 @@ pub fn notable() -> Vec<Process> {
     };
     entries().map(describe).filter(|p| p.is_ignored || p.temp_schema.is_some()).collect()
 }
+
+/// The connection to this database whose temporary tables are in `schema`.
+pub fn owner_of(schema: Oid) -> Option<i32> {
+    let is_it = |it: &Process| it.pid > 0 && it.temp_schema == Some(schema.to_u32());
+    notable().into_iter().find(is_it).map(|process| process.pid)
+}

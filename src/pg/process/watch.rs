@@ -1,4 +1,5 @@
-//! Watches, from a timer, for the deadline and for backends that wait for our locks.
+//! Watches, from a timer, for the deadline, for backends that wait for our locks, and for a pin
+//! that we wait for too long.
 //!
 //! An index access method can be left only by an error. Inside `Watch::interruptible` the timer
 //! therefore cancels the statement, and `Watch::caused` tells that error from a user's cancel.
@@ -6,25 +7,41 @@
 
 use super::deadlock::Pace;
 use super::lock::Lock;
+use super::throttle::Awaiting;
 use super::{lock_tag, proc_array};
 use crate::pg::catalog::Class;
 use crate::pg::runtime::error::{Code, Error};
 use crate::pg::runtime::{ffi, inject, transaction};
 use crate::pg::{Oid, check_for_interrupts};
+use model::schedule::outcome::Outcome;
 use once_cell::sync::Lazy;
 use pgrx::pg_sys;
 use std::ffi::c_int;
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, Ordering::SeqCst};
-use std::time::Instant;
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicU32, Ordering::SeqCst};
+use std::time::{Duration, Instant};
 
 /// Soon enough for a backend that waits, and seldom enough to leave the throttle's sleeps whole.
 const PERIOD_MS: i32 = 200;
+/// A tick that finds no wait for a pin makes up for this many that did. A wait on the heap is a
+/// series of tries, and a tick may fall between two.
+const TICKS_FORGIVEN: u32 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stop {
     Deadline,
     /// Holds the process that waits.
     Waiter(i32),
+    Pin,
+}
+
+impl Stop {
+    pub fn outcome(self) -> Outcome {
+        match self {
+            Stop::Deadline => Outcome::OutOfTime,
+            Stop::Waiter(_) => Outcome::Yielded,
+            Stop::Pin => Outcome::Locked,
+        }
+    }
 }
 
 impl std::fmt::Display for Stop {
@@ -32,6 +49,7 @@ impl std::fmt::Display for Stop {
         match self {
             Stop::Deadline => write!(out, "the time budget ran out"),
             Stop::Waiter(pid) => write!(out, "process {pid} waited for a lock"),
+            Stop::Pin => write!(out, "a page stayed pinned for longer than lock_timeout"),
         }
     }
 }
@@ -45,6 +63,10 @@ struct State {
     yields: AtomicBool,
     yields_to_snapshots: AtomicBool,
     waiter: AtomicI32,
+    /// For about how many ticks one of our processes has been waiting for a pin, and for how many
+    /// they may.
+    pin_ticks: AtomicU32,
+    most_pin_ticks: AtomicU32,
     interruptible: AtomicBool,
     /// By the timer.
     cancelled: AtomicBool,
@@ -75,7 +97,30 @@ impl State {
         if waiter != 0 && self.may_yield() {
             return Some(Stop::Waiter(waiter));
         }
+        if self.is_tired_of_pin() {
+            return Some(Stop::Pin);
+        }
         self.deadline.is_some_and(has_passed).then_some(Stop::Deadline)
+    }
+
+    fn is_tired_of_pin(&self) -> bool {
+        self.pin_ticks.load(SeqCst) > self.most_pin_ticks.load(SeqCst)
+    }
+
+    /// An access method waits for a pin with no limit, and shows that only as its wait event.
+    fn count_pin_wait(&self) {
+        // SAFETY: the array of processes stays mapped, and each field is one aligned word.
+        let waits = proc_array::entries().any(|process| unsafe {
+            let leader = (&raw const (*process).lockGroupLeader).read_volatile();
+            let event = (&raw const (*process).wait_event_info).read_volatile();
+            [process, leader].contains(&{ pg_sys::MyProc })
+                && event & 0xff00_0000 == Awaiting::BufferPin as u32
+        });
+        let ticks = self.pin_ticks.load(SeqCst);
+        if !self.is_tired_of_pin() {
+            let ticks = if waits { ticks + 1 } else { ticks.saturating_sub(TICKS_FORGIVEN) };
+            self.pin_ticks.store(ticks, SeqCst);
+        }
     }
 
     /// Takes no lock, as a signal handler may not. A torn reading costs one needless or one
@@ -145,6 +190,7 @@ unsafe extern "C-unwind" fn on_timer() {
     if let Some(pid) = state.may_yield().then(|| state.find_waiter()).flatten() {
         state.waiter.store(pid, SeqCst);
     }
+    state.count_pin_wait();
     // SAFETY: these flags are made to be set by signal handlers. The server sets our latch.
     unsafe {
         let cancel = &raw mut pg_sys::QueryCancelPending;
@@ -183,6 +229,8 @@ impl Watch {
             yields: AtomicBool::new(yields),
             yields_to_snapshots: AtomicBool::new(false),
             waiter: AtomicI32::new(0),
+            pin_ticks: AtomicU32::new(0),
+            most_pin_ticks: AtomicU32::new(u32::MAX),
             interruptible: AtomicBool::new(false),
             cancelled: AtomicBool::new(false),
             signalled: AtomicBool::new(false),
@@ -200,6 +248,25 @@ impl Watch {
     pub fn yield_to_snapshots(&self) {
         self.state.yields_to_snapshots.store(true, SeqCst);
         self.arm(Pace::Gentle.period_ms());
+    }
+
+    /// A wait for a pin that lasts longer than `patience` stops the work.
+    pub fn mind_pins(&self, patience: Duration) {
+        let was_armed = self.can_stop();
+        let ticks = patience.as_millis().div_ceil(PERIOD_MS as u128).clamp(1, i32::MAX as u128);
+        self.state.most_pin_ticks.store(ticks as u32, SeqCst);
+        if !was_armed {
+            self.arm(PERIOD_MS);
+        }
+    }
+
+    pub fn has_seen_pin(&self) -> bool {
+        self.state.pin_ticks.load(SeqCst) > 0
+    }
+
+    /// The work goes on without the page.
+    pub fn forget_pin(&self) {
+        self.state.pin_ticks.store(0, SeqCst);
     }
 
     fn arm(&self, period_ms: i32) {
@@ -222,7 +289,9 @@ impl Watch {
     }
 
     pub fn can_stop(&self) -> bool {
-        self.state.deadline.is_some() || self.state.may_yield()
+        self.state.deadline.is_some()
+            || self.state.may_yield()
+            || self.state.most_pin_ticks.load(SeqCst) < u32::MAX
     }
 
     pub fn stop(&self) -> Option<Stop> {

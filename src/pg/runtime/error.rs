@@ -63,6 +63,10 @@ impl Error {
         Self::new(Code::ERRCODE_DATA_CORRUPTED, message, hint)
     }
 
+    pub fn terminated() -> Self {
+        Self::without_hint(Code::ERRCODE_ADMIN_SHUTDOWN, "its process was terminated".into())
+    }
+
     pub fn detail(self, detail: impl Into<String>) -> Self {
         Self { detail: Some(detail.into()), ..self }
     }

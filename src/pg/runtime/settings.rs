@@ -76,6 +76,12 @@ pub(in crate::pg) fn number(name: &CStr) -> f64 {
     value.to_string_lossy().parse().expect("the setting is a number")
 }
 
+/// The same for one that is on or off.
+pub(in crate::pg) fn is_on(name: &CStr) -> bool {
+    // SAFETY: as above.
+    unsafe { CStr::from_ptr(pg_sys::GetConfigOption(name.as_ptr(), false, false)) == c"on" }
+}
+
 pub(in crate::pg) fn server_version() -> u32 {
     inject::pretended_version().unwrap_or(number(c"server_version_num") as u32)
 }

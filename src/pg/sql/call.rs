@@ -238,10 +238,16 @@ impl Rows {
     }
 }
 
-/// Goes through the type's input function, except for the commonest case.
+/// Goes through the type's input function, except for the commonest cases.
 pub(in crate::pg) fn to_datum(value: &Value, target: Oid) -> Datum {
     let literal = match (value, value.as_i64()) {
         (_, Some(number)) if target == pg_sys::INT8OID => return Datum::from(number),
+        (_, Some(number)) if target == pg_sys::OIDOID => return Datum::from(number as u32),
+        (Value::Bool(flag), _) if target == pg_sys::BOOLOID => return Datum::from(*flag),
+        (Value::String(string), _) if target == pg_sys::TEXTOID => {
+            // SAFETY: copies a C string.
+            return unsafe { pg_sys::cstring_to_text(text::to_server(string).as_ptr()) }.into();
+        }
         _ if target == pg_sys::JSONBOID => value.to_string(),
         (Value::String(text), _) => return parse(text, target),
         (Value::Array(items), _) => {

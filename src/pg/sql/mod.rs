@@ -3,9 +3,9 @@
 pub mod analyze;
 pub mod call;
 pub mod hook;
-mod insert;
 mod nested;
 mod other_hooks;
+pub mod other_method;
 pub mod statement;
 pub mod store;
 pub mod views;

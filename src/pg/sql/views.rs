@@ -3,8 +3,8 @@
 use super::call;
 use crate::pg::runtime::{settings, text};
 use pgrx::pg_sys;
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 /// Runs a constant `query`, whose `$1` is `parameter` as `jsonb`. Needs an active snapshot.
 pub fn select<Row: DeserializeOwned>(query: &'static str, parameter: &impl Serialize) -> Vec<Row> {
@@ -37,4 +37,22 @@ pub fn select<Row: DeserializeOwned>(query: &'static str, parameter: &impl Seria
         pg_sys::SPI_finish();
         rows
     })
+}
+
+/// The statement that this connection runs, and the settings that it has made for itself.
+pub fn of_connection() -> (String, Vec<(String, String)>) {
+    #[derive(Deserialize)]
+    struct Connection {
+        query: Option<String>,
+        settings: Option<Vec<(String, String)>>,
+    }
+    // The query runs under a search path of our own.
+    const QUERY: &str = "
+        SELECT left(current_query(), 1000) AS query, json_agg(ARRAY[name, setting]) AS settings
+        FROM pg_show_all_settings()
+        WHERE source IN ('client', 'session') AND context IN ('user', 'superuser')
+          AND name !~ '^(client_encoding|search_path|transaction_(isolation|read_only|deferrable))$'";
+    let Connection { query, settings: made } = select(QUERY, &()).remove(0);
+    let path = settings::chosen_search_path().map(|path| ("search_path".into(), path));
+    (query.unwrap_or_default(), made.into_iter().flatten().chain(path).collect())
 }

@@ -1,6 +1,6 @@
 //! Reads the server's counters and freeze settings, with no side effect and on a standby too.
 
-use crate::pg::catalog::{self, Target};
+use crate::pg::catalog::Target;
 use crate::pg::compat;
 use crate::pg::heap::Heap;
 use crate::pg::runtime::settings;
@@ -12,11 +12,9 @@ use pgrx::pg_sys;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-/// The heap's own freeze ages. As in autovacuum, a TOAST table with no storage parameters has its
-/// table's.
+/// The heap's own freeze ages.
 pub fn own_ages(target: Target) -> OwnAges {
-    let found = [target.oid, target.right_on].into_iter().find_map(catalog::storage_options);
-    let Some(own) = found.map(|options| options.autovacuum) else { return OwnAges::default() };
+    let Some(own) = super::autovacuum::own_options(target) else { return OwnAges::default() };
     let limits = |ages: [i32; 3]| {
         let [min_age, table_age, max_age] = ages.map(|age| u32::try_from(age).ok());
         OwnLimits { min_age, table_age, max_age }

@@ -1,6 +1,7 @@
 //! The server's counters and statistics, read and written.
 
 pub mod aging;
+pub mod autovacuum;
 pub mod progress;
 pub mod relstats;
 pub mod staleness;

@@ -18,6 +18,16 @@ pub fn counted_changes(heap: &Heap) -> (u64, bool) {
     (changes, analyses > 0)
 }
 
+/// When it was last analyzed, by the server's clock.
+pub fn analyzed_at(heap: &Heap) -> i64 {
+    compat::analyzed_at(&heap.counters())
+}
+
+/// The rows that an `ANALYZE` samples, unless a column has a target of its own.
+pub fn sample_rows() -> f64 {
+    300.0 * settings::number(c"default_statistics_target")
+}
+
 /// How often anybody has vacuumed or analyzed the table, which need not be open.
 pub fn visits(table: Oid) -> u64 {
     // SAFETY: the first compares a number. The entry, if there is one, is read at once.

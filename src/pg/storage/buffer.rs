@@ -258,12 +258,20 @@ fn state(buffer: pg_sys::Buffer) -> Option<u32> {
 
 /// The relation's blocks that somebody has pinned. It has every block whose pin lasts through the
 /// call, since such a buffer keeps its tag. It may have any other number too.
-pub(in crate::pg) fn pinned_blocks(relation: &Relation) -> Vec<Block> {
+pub fn pinned_blocks(relation: &Relation) -> Vec<Block> {
+    blocks_with(relation, pg_sys::BUF_REFCOUNT_MASK)
+}
+
+/// A block on which somebody waits for the other pins to go. It calls nothing in the server.
+pub fn awaited_block(relation: &Relation) -> Option<Block> {
+    blocks_with(relation, pg_sys::BM_PIN_COUNT_WAITER).pop()
+}
+
+fn blocks_with(relation: &Relation, bits: u32) -> Vec<Block> {
     let file = relation.read(compat::file_of);
     // SAFETY: the number of buffers is fixed when the server starts.
     let buffers = 1..=unsafe { pg_sys::NBuffers };
-    let is_pinned =
-        |&buffer: &i32| state(buffer).is_some_and(|s| s & pg_sys::BUF_REFCOUNT_MASK > 0);
+    let has_bits = |&buffer: &i32| state(buffer).is_some_and(|state| state & bits != 0);
     let block = |buffer: i32| {
         // SAFETY: a shared buffer has a descriptor, and any bits are a tag.
         let tag = unsafe {
@@ -273,5 +281,5 @@ pub(in crate::pg) fn pinned_blocks(relation: &Relation) -> Vec<Block> {
         let is_ours = compat::file_in(&tag) == file && tag.forkNum == ForkNumber::MAIN_FORKNUM;
         is_ours.then_some(tag.blockNum)
     };
-    buffers.filter(is_pinned).filter_map(block).collect()
+    buffers.filter(has_bits).filter_map(block).collect()
 }

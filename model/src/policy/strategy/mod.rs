@@ -13,6 +13,10 @@ const BYPASS_STUBS: u64 = 32 * 1024 * 1024 / 6;
 const HARMLESS_STUBS: u64 = 256;
 /// An index pass that reads less than this part of the indexes is not worth bypassing.
 const CHEAP_FRACTION: u64 = 10;
+/// A dead entry is worth this many buffers of a pass over an index that is no B-tree,
+const BUFFERS_PER_STUB: u64 = 4;
+/// until the stubs are this share of the rows. Autovacuum waits for a fifth.
+const COSTLY_SHARE: f64 = 0.02;
 /// Reap waits only while the fullest page is within this share of its capacity.
 const CAPACITY_SHARE: f64 = 0.75;
 /// Once fewer than this share of the stubs are new, rereading the old ones costs more than
@@ -65,7 +69,9 @@ pub struct Facts<'a> {
     pub reads: Option<IndexReads>,
     pub indexes: &'a [IndexNow],
     pub last_run: Option<&'a LastRun>,
-    /// The stubs have been put off as often as they may be.
+    /// The sum of their `Past::index_costs`.
+    pub costly_buffers: u64,
+    /// The stubs have been put off as long as they may be.
     pub has_waited_enough: bool,
     /// The scan has left pages for Reap to prune.
     pub has_postponed: bool,
@@ -155,6 +161,13 @@ pub fn choose(facts: &Facts) -> Decision {
                 }
             };
         }
+        if is_too_costly(facts) {
+            let cost = facts.costly_buffers;
+            return none(
+                true,
+                format!("{found} are too few to pay for {cost} buffers of indexes."),
+            );
+        }
         if let Some(why) = why_reap(facts) {
             return all(format!("There are {found}, and {why}."));
         }
@@ -184,6 +197,15 @@ fn is_cheap_to_search(facts: &Facts) -> bool {
     let all: u64 = facts.indexes.iter().map(|index| u64::from(index.pages)).sum();
     facts.stub_only_pages * 2 >= facts.stub_pages
         && facts.indexes.iter().map(to_read).sum::<u64>() * CHEAP_FRACTION < all
+}
+
+/// A graph such as HNSW is read several times and mended, for a few dead entries as for many.
+fn is_too_costly(facts: &Facts) -> bool {
+    !facts.partial
+        && facts.stubs * BUFFERS_PER_STUB < facts.costly_buffers
+        && (facts.stubs as f64) < facts.live_rows as f64 * COSTLY_SHARE
+        && !dies_in_runs(facts)
+        && facts.last_run.is_some_and(|last_run| why_queries_pay(facts, last_run).is_none())
 }
 
 fn dies_in_runs(facts: &Facts) -> bool {

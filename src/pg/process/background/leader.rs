@@ -143,6 +143,10 @@ impl Worker {
         }
     }
 
+    pub fn is_dismissed(&self) -> bool {
+        self.outbox.is_null()
+    }
+
     /// Cancels its task too, at the next tick of its timer.
     pub fn recall(&mut self) {
         // SAFETY: the flag is in the segment, which is mapped while `self` lives.

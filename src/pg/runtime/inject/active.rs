@@ -27,7 +27,6 @@ const NAMES: &[&str] = &[
     "index_entry",
     "indexes_done",
     "inspect_page",
-    "job_hand_out",
     "no_segment",
     "no_shared_memory",
     "planned",
@@ -55,6 +54,7 @@ const NAMES: &[&str] = &[
     "tiny_dead_set",
     "truncate",
     "truncate_batch",
+    "week_later",
     "worker_start",
 ];
 

@@ -1,5 +1,6 @@
 //! The order in which a job takes its tables, and how it shares a budget among those that waited.
 
+use super::state::Claim;
 use std::cmp::Reverse;
 
 /// After this many jobs without a turn, a table goes before the more urgent ones.
@@ -12,26 +13,12 @@ const PARTS_UNDER_DANGER: u32 = 4;
 /// database at a time. This is the urgency of some 50 pages of dead rows.
 const SLIGHT: f64 = 0.05;
 
-#[derive(Clone, Copy, Debug)]
-pub struct Claim {
-    pub database: usize,
-    /// See `worth::urgency`.
-    pub urgency: f64,
-    pub xid_age: u32,
-    pub pages_to_scan: u32,
-    /// The jobs in a row in which it was due and had no turn.
-    pub waited: u32,
-    pub is_past_forced_age: bool,
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Place {
     /// Its index among the claims.
     pub claim: usize,
     /// Its first turn may take one of this many parts of the time that is left.
     pub parts: u32,
-    /// It goes first for having waited, or for its age.
-    pub is_pressing: bool,
     /// It goes first for having waited.
     pub is_promoted: bool,
 }
@@ -53,14 +40,9 @@ pub fn order(claims: &[Claim], jobs: u32) -> Vec<Place> {
     let kept = if is_in_danger { sharers * (PARTS_UNDER_DANGER - 1) } else { 0 };
     let first = promoted.iter().zip(0..).map(|(&claim, before): (_, u32)| {
         let parts = sharers.saturating_sub(before).div_ceil(jobs) + kept.div_ceil(jobs);
-        Place { claim, parts: parts.max(1), is_pressing: true, is_promoted: true }
+        Place { claim, parts: parts.max(1), is_promoted: true }
     });
-    let place = |&claim: &usize| Place {
-        claim,
-        parts: 1,
-        is_pressing: claims[claim].urgency >= 1.0,
-        is_promoted: false,
-    };
+    let place = |&claim: &usize| Place { claim, parts: 1, is_promoted: false };
     first.chain(rest.iter().map(place)).collect()
 }
 
@@ -77,7 +59,7 @@ mod tests {
     fn claim(&(work, urgency): &(f64, f64)) -> Claim {
         let (pages_to_scan, is_past_forced_age) = ((work * 1e6) as u32, urgency >= 2.0);
         let database = pages_to_scan as usize % 3;
-        Claim { database, urgency, xid_age: 0, pages_to_scan, waited: 0, is_past_forced_age }
+        Claim { database, urgency, pages_to_scan, is_past_forced_age, ..Claim::default() }
     }
 
     proptest! {

@@ -4,22 +4,25 @@
 //! trigger or isolation level has a say: under `SERIALIZABLE`, two runs that used SQL would make
 //! each other's commit fail. Only `reset` waits for another transaction.
 
-use super::call::{parse, to_datum};
-use super::insert;
+mod insert;
+pub mod log;
+
 use crate::pg::Oid;
 use crate::pg::catalog::extension::{self, NAME};
 use crate::pg::catalog::{self, security};
 use crate::pg::process::lock::{Lock, Wait};
 use crate::pg::process::lock_tag;
 use crate::pg::runtime::error::{Code, Error};
-use crate::pg::runtime::memory::in_scratch_memory;
-use crate::pg::runtime::{settings, text, transaction};
+use crate::pg::runtime::{inject, settings, text, transaction};
 use crate::pg::storage::relation::{Relation, Unavailable};
-use pgrx::pg_sys::{self, Datum, ScanDirection};
+use log::Log;
+use model::layout::xid::{Horizon, Xid};
+use model::policy::memory::{File, WideHorizon};
+use model::policy::past::LONGEST_WAIT_MICROS;
+use pgrx::pg_sys::{self, Datum};
 use serde::Serialize;
-use serde_json::Value;
 use std::ffi::CStr;
-use std::ops::ControlFlow;
+use std::os::unix::fs::MetadataExt;
 
 const HISTORY: &CStr = c"history_rows";
 const STATE: &CStr = c"state_rows";
@@ -73,8 +76,9 @@ impl Store {
         log
     }
 
-    /// Not by `nextval`, which would change what `lastval` tells the caller.
-    pub fn next_run_id(&self) -> i64 {
+    /// The last and the next, which is `least` at least. Not by `nextval`, which would change what
+    /// `lastval` tells the caller.
+    pub fn next_run_id(&self, least: i64) -> (i64, i64) {
         let (sequence, tag) =
             (Datum::from(self.run_id.oid()), lock_tag::claim_on(&self.run_id.class));
         let mode = pg_sys::ExclusiveLock as pg_sys::LOCKMODE;
@@ -83,13 +87,13 @@ impl Store {
             pg_sys::LockAcquire(&tag, mode, false, false);
             let last =
                 pgrx::direct_function_call(pg_sys::pg_sequence_last_value, &[Some(sequence)]);
-            let next: i64 = last.unwrap_or(0) + 1;
+            let next = least.max(last.unwrap_or(0) + 1);
             pgrx::direct_function_call::<i64>(
                 pg_sys::setval_oid,
                 &[Some(sequence), Some(next.into())],
             );
             pg_sys::LockRelease(&tag, mode, false);
-            next
+            (last.unwrap_or(0), next)
         }
     }
 }
@@ -100,7 +104,7 @@ pub fn reset() {
     unsafe { pg_sys::PreventCommandIfReadOnly(c"vacuum_ext.reset_history()".as_ptr()) };
     let emptied = Store::write(|store| {
         for log in [&store.history, &store.state, &store.jobs()] {
-            log.remove(&mut [], true);
+            log.empty();
         }
     });
     emptied
@@ -127,7 +131,12 @@ impl Extension {
     fn find() -> Option<Self> {
         // SAFETY: reads this process's state.
         let this = Self::installed().filter(|_| !unsafe { pg_sys::IsInParallelMode() })?;
-        (this.member(HISTORY).is_some() || extension::older_version().is_none()).then_some(this)
+        // SAFETY: catalog lookups by C strings.
+        let has_our_layout = unsafe {
+            let history = pg_sys::get_relname_relid(HISTORY.as_ptr(), this.schema);
+            pg_sys::get_attnum(history, log::DATABASE.as_ptr()) > 0
+        };
+        (has_our_layout || extension::older_version().is_none()).then_some(this)
     }
 
     fn installed() -> Option<Self> {
@@ -160,16 +169,9 @@ impl Extension {
     /// A log that is not populated is written like any other: its `REFRESH` selects from itself.
     fn log(self, name: &CStr, lock: Lock) -> Result<Log, Flaw> {
         let table = self.open(name, lock)?;
-        // SAFETY: the table is open.
-        let shape = unsafe { pgrx::PgTupleDesc::from_pg_unchecked((*table.raw()).rd_att) };
-        let columns: Vec<_> = shape.iter().map(|c| (c.name().to_owned(), c.atttypid)).collect();
-        let types = [pg_sys::OIDOID, pg_sys::INT8OID, pg_sys::INT8OID];
-        if !columns.iter().map(|column| column.1).take(3).eq(types) {
-            return Err(Flaw::of(name, Trouble::Altered));
-        }
-        let mut indexes = indexes_of(&table, lock).ok_or(Flaw::of(name, Trouble::Locked))?;
-        let key = indexes.iter().position(is_key).ok_or(Flaw::of(name, Trouble::Keyless))?;
-        Ok(Log { key: indexes.swap_remove(key), _other_indexes: indexes, table, columns })
+        let columns = log::columns(&table).ok_or(Flaw::of(name, Trouble::Altered))?;
+        let indexes = indexes_of(&table, lock).ok_or(Flaw::of(name, Trouble::Locked))?;
+        Log::new(table, columns, indexes).ok_or(Flaw::of(name, Trouble::Keyless))
     }
 }
 
@@ -179,19 +181,6 @@ fn indexes_of(table: &Relation, lock: Lock) -> Option<Vec<Relation>> {
     let oids = unsafe { catalog::index_oids(table.raw()) };
     let opened = oids.into_iter().map(|oid| Relation::open(oid, lock, Wait::No));
     opened.filter(|index| !matches!(index, Err(Unavailable::Dropped))).map(Result::ok).collect()
-}
-
-/// Whether it has every row, in our order. What a `REINDEX CONCURRENTLY` has left may not.
-fn is_key(index: &Relation) -> bool {
-    // SAFETY: an open index has its `pg_index` row, and options for each of its key columns.
-    index.read(|entry| unsafe {
-        let (row, predicate) = (&*entry.rd_index, pg_sys::Anum_pg_index_indpred as i32);
-        row.indisvalid
-            && row.indisunique
-            && row.indkey.values.as_slice(row.indnkeyatts as usize) == [1, 2, 3]
-            && std::slice::from_raw_parts(entry.rd_indoption, 3) == [0; 3]
-            && pg_sys::heap_attisnull(entry.rd_indextuple, predicate, std::ptr::null_mut())
-    })
 }
 
 /// What is wrong with one of the store's relations.
@@ -232,182 +221,15 @@ pub fn flaws() -> Vec<Flaw> {
     let Some(extension) = Extension::installed() else {
         return vec![Flaw::of(HISTORY, Trouble::Altered)];
     };
+    if Extension::find().is_none() {
+        return Vec::new();
+    }
     let of_log = |name| match extension.log(name, Lock::Index) {
         Ok(log) => (!log.table.form().relispopulated).then(|| Flaw::of(name, Trouble::Unpopulated)),
         Err(flaw) => Some(flaw),
     };
     let of_logs = [HISTORY, JOBS, STATE].into_iter().filter_map(of_log);
     of_logs.chain(extension.open(RUN_ID, Lock::Index).err()).collect()
-}
-
-/// A relation whose first columns and unique key are `relid`, `number` and `run_id`.
-pub struct Log {
-    key: Relation,
-    /// Their locks keep an insert from waiting.
-    _other_indexes: Vec<Relation>,
-    table: Relation,
-    columns: Vec<(String, Oid)>,
-}
-
-pub struct Entry<'a> {
-    log: &'a Log,
-    datums: Vec<Datum>,
-    nulls: Vec<bool>,
-    place: pg_sys::ItemPointerData,
-}
-
-impl Entry<'_> {
-    pub fn relation(&self) -> Oid {
-        Oid::from(self.datums[0].value() as u32)
-    }
-
-    fn number(&self) -> i64 {
-        self.datums[1].value() as i64
-    }
-
-    pub fn run_id(&self) -> i64 {
-        self.datums[2].value() as i64
-    }
-
-    /// The value of a `jsonb` column. Null if it has none that we can read.
-    pub fn json(&self, name: &str) -> Value {
-        let found = self.log.columns.iter().position(|c| c.0 == name && c.1 == pg_sys::JSONBOID);
-        let Some(at) = found.filter(|&at| !self.nulls[at]) else { return Value::Null };
-        let output = Oid::from(pg_sys::F_JSONB_OUT);
-        let json = in_scratch_memory(|| {
-            // SAFETY: the datum is jsonb, in a buffer that the scan has pinned.
-            unsafe { text::from_server(pg_sys::OidOutputFunctionCall(output, self.datums[at])) }
-        });
-        serde_json::from_str(&json).unwrap_or_default()
-    }
-}
-
-fn condition(column: i16, strategy: u32, function: u32, value: Datum) -> pg_sys::ScanKeyData {
-    let mut key = pg_sys::ScanKeyData::default();
-    // SAFETY: fills in a local.
-    unsafe { pg_sys::ScanKeyInit(&mut key, column, strategy as u16, function.into(), value) };
-    key
-}
-
-fn about(relation: Oid) -> pg_sys::ScanKeyData {
-    condition(1, pg_sys::BTEqualStrategyNumber, pg_sys::F_OIDEQ, relation.into())
-}
-
-impl Log {
-    /// Sees all that is committed by now, and takes no predicate lock.
-    fn scan<R>(
-        &self,
-        conditions: &mut [pg_sys::ScanKeyData],
-        direction: ScanDirection::Type,
-        mut visit: impl FnMut(&Entry) -> ControlFlow<R>,
-    ) -> Option<R> {
-        let (table, width) = (self.table.raw(), self.columns.len());
-        let (datums, nulls) = (vec![Datum::from(0); width], vec![true; width]);
-        let mut entry = Entry { log: self, datums, nulls, place: Default::default() };
-        // SAFETY: both relations are open, the arrays have a place for each column, and a row is
-        // used only until the next is fetched. After an error the abort ends the scan.
-        unsafe {
-            let (snapshot, count) = (&raw mut pg_sys::SnapshotSelfData, conditions.len() as i32);
-            let (key, conditions) = (self.key.raw(), conditions.as_mut_ptr());
-            let scan = pg_sys::systable_beginscan_ordered(table, key, snapshot, count, conditions);
-            let mut result = None;
-            while result.is_none()
-                && let Some(row) = pg_sys::systable_getnext_ordered(scan, direction).as_mut()
-            {
-                let (datums, nulls) = (entry.datums.as_mut_ptr(), entry.nulls.as_mut_ptr());
-                pg_sys::heap_deform_tuple(row, (*table).rd_att, datums, nulls);
-                entry.place = row.t_self;
-                result = visit(&entry).break_value();
-            }
-            pg_sys::systable_endscan_ordered(scan);
-            result
-        }
-    }
-
-    pub fn newest<R>(&self, relation: Oid, read: impl Fn(&Entry) -> R) -> Option<R> {
-        let backward = ScanDirection::BackwardScanDirection;
-        self.scan(&mut [about(relation)], backward, |entry| ControlFlow::Break(read(entry)))
-    }
-
-    /// The newest entry of each relation, at one descent of the index for each.
-    pub fn all_newest<R>(&self, read: impl Fn(&Entry) -> R) -> Vec<(Oid, R)> {
-        let mut found: Vec<(Oid, R)> = Vec::new();
-        loop {
-            crate::pg::check_for_interrupts();
-            let below = found.last().map(|(last, _)| {
-                condition(1, pg_sys::BTLessStrategyNumber, pg_sys::F_OIDLT, (*last).into())
-            });
-            let mut conditions = Vec::from_iter(below);
-            let take = |entry: &Entry| ControlFlow::Break((entry.relation(), read(entry)));
-            match self.scan(&mut conditions, ScanDirection::BackwardScanDirection, take) {
-                Some(next) => found.push(next),
-                None => return found,
-            }
-        }
-    }
-
-    /// Adds `row`, whose fields are matched to columns by name, and keeps the newest `keep`.
-    /// A string for a `jsonb` column is JSON text.
-    pub fn append(&self, relation: Oid, run_id: i64, row: &Value, keep: i64) {
-        in_scratch_memory(|| {
-            let number = self.newest(relation, |entry| entry.number()).unwrap_or(0) + 1;
-            if number > keep {
-                self.remove_up_to(relation, number - keep);
-            }
-            let key = [relation.into(), number.into(), run_id.into()].map(|datum| (datum, false));
-            let rest = self.columns[key.len()..].iter().map(|(name, kind)| match &row[name] {
-                Value::Null => (Datum::from(0), true),
-                time if *kind == pg_sys::TIMESTAMPTZOID => (to_datum(time, pg_sys::INT8OID), false),
-                Value::String(json) if *kind == pg_sys::JSONBOID => (parse(json, *kind), false),
-                value => (to_datum(value, *kind), false),
-            });
-            let (mut datums, mut nulls): (Vec<_>, Vec<_>) = key.into_iter().chain(rest).unzip();
-            // SAFETY: a datum of the right type for each column. A log that is written has been
-            // opened with the locks for that.
-            unsafe {
-                let (table, datums) = (self.table.raw(), datums.as_mut_ptr());
-                let row = pg_sys::heap_form_tuple((*table).rd_att, datums, nulls.as_mut_ptr());
-                insert::row(&self.table, row);
-                pg_sys::CommandCounterIncrement();
-            }
-        });
-    }
-
-    pub fn remove_all(&self, relation: Oid) {
-        self.remove_up_to(relation, i64::MAX);
-    }
-
-    pub fn remove_run(&self, relation: Oid, run_id: i64) {
-        let run = condition(3, pg_sys::BTEqualStrategyNumber, pg_sys::F_INT8EQ, run_id.into());
-        self.remove(&mut [about(relation), run], false);
-    }
-
-    fn remove_up_to(&self, relation: Oid, number: i64) {
-        let old = condition(2, pg_sys::BTLessEqualStrategyNumber, pg_sys::F_INT8LE, number.into());
-        self.remove(&mut [about(relation), old], false);
-    }
-
-    /// Unless it is to `wait`, it passes over a row that another transaction is removing.
-    fn remove(&self, which: &mut [pg_sys::ScanKeyData], wait: bool) {
-        self.scan(which, ScanDirection::ForwardScanDirection, |entry| {
-            let (mut place, mut failure) = (entry.place, pg_sys::TM_FailureData::default());
-            // SAFETY: the scan's pin keeps the row in its place.
-            unsafe {
-                let (command, no_check) = (pg_sys::GetCurrentCommandId(true), std::ptr::null_mut());
-                let table = self.table.raw();
-                pg_sys::heap_delete(
-                    table,
-                    &mut place,
-                    command,
-                    no_check,
-                    wait,
-                    &mut failure,
-                    false,
-                );
-            }
-            ControlFlow::<()>::Continue(())
-        });
-    }
 }
 
 /// Marks a heap as being looked after until the transaction ends. False if somebody else has.
@@ -469,17 +291,30 @@ pub fn commit_locally() {
 /// Now, as a `timestamptz` column takes it: in microseconds.
 pub fn clock() -> i64 {
     // SAFETY: reads the clock.
-    unsafe { pg_sys::GetCurrentTimestamp() }
+    let now = unsafe { pg_sys::GetCurrentTimestamp() };
+    now + i64::from(inject::is_on("week_later")) * LONGEST_WAIT_MICROS
+}
+
+/// When the files of this database were made, or copied to this server.
+pub fn origin() -> i64 {
+    // SAFETY: a C string that is set when the process connects.
+    let folder = unsafe { text::from_server(pg_sys::DatabasePath) };
+    let file = std::fs::metadata(format!("{folder}/PG_VERSION"));
+    file.map_or_else(|_| clock(), |file| file.mtime() * 1_000_000 + file.mtime_nsec() / 1000)
 }
 
 /// Differs after `pg_upgrade`, and after a restore from a dump.
-pub fn cluster_id() -> u64 {
+pub fn file(filenode: u32) -> File {
     // SAFETY: reads the control file's copy in shared memory.
-    unsafe { pg_sys::GetSystemIdentifier() }
+    File { cluster: unsafe { pg_sys::GetSystemIdentifier() }, filenode }
+}
+
+pub fn widen_horizon(horizon: Horizon) -> WideHorizon {
+    WideHorizon { xid: widen(horizon.xid), mxid: horizon.mxid.0 }
 }
 
 /// An XID that is in use or past, with its epoch.
-pub fn widen(xid: model::layout::xid::Xid) -> u64 {
+pub fn widen(xid: Xid) -> u64 {
     // SAFETY: reads the shared counter under its lock.
     let next = unsafe { pg_sys::ReadNextFullTransactionId() }.value;
     next.saturating_sub((next as u32).wrapping_sub(xid.0).into())

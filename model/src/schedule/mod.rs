@@ -1,0 +1,12 @@
+//! Every decision of a job: what is looked at, whose turn it is, what it comes back to, when it ends.
+//!
+//! There is no server and no clock here. Times count from the job's start, and are passed in.
+
+pub mod autovacuum;
+pub mod budget;
+pub mod order;
+pub mod outcome;
+pub mod scheduler;
+pub mod simulator;
+pub mod state;
+pub mod waits;
