@@ -27,7 +27,7 @@ const FUNCTIONS: &str = "_bt_(start_vacuum|end_vacuum|end_vacuum_callback|checkp
     |delitems_vacuum|pendingfsm_init|pendingfsm_finalize|vacuum_needs_cleanup\
     |set_cleanup_info|allequalimage)\
     |brinRevmap(Initialize|Terminate|DesummarizeRange)|brinGetTupleForHeapBlock\
-    |fsm_get_(max_)?avail|CheckDeadLockAlert|GetCurrentTimestamp|LockHeldByMe|find_all_inheritors|get_partition_ancestors\
+    |fsm_(get|get_max|set)_avail|CheckDeadLockAlert|GetCurrentTimestamp|LockHeldByMe|find_all_inheritors|get_partition_ancestors\
     |pq_redirect_to_shm_mq|pq_parse_errornotice\
     |standard_ProcessUtility|RegisterTimeout|enable_timeout_every|disable_timeout|get_timeout_active\
     |get_timeout_finish_time|err(start|code|context_msg|msg_internal|detail_internal|hint|finish)";

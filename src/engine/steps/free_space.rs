@@ -3,6 +3,7 @@
 //! Stands in for `lazy_scan_heap`'s calls of `FreeSpaceMapVacuumRange`.
 
 use crate::pg::heap::VacuumHeap;
+use crate::pg::heap::free_space::SpacePin;
 use model::Block;
 use std::ops::Range;
 
@@ -13,17 +14,18 @@ const LONGEST_RUN: usize = 1 << 20;
 
 pub struct FreeSpace<'a> {
     heap: &'a VacuumHeap,
+    pin: SpacePin<'a>,
     unpublished: Option<Range<Block>>,
 }
 
 impl<'a> FreeSpace<'a> {
     pub fn new(heap: &'a VacuumHeap) -> Self {
-        Self { heap, unpublished: None }
+        Self { heap, pin: SpacePin::new(heap), unpublished: None }
     }
 
     /// Call it with no lock on the heap page.
     pub fn record(&mut self, block: Block, bytes: usize) {
-        self.heap.record_free_space(block, bytes);
+        self.pin.record(block, bytes);
         let continues = |run: &Range<Block>| {
             (run.start..run.end.saturating_add(GAP)).contains(&block) && run.len() < LONGEST_RUN
         };

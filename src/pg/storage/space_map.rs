@@ -1,6 +1,6 @@
-//! The pages of a relation's free space map, read without ever extending or changing it.
+//! The pages of a relation's free space map, pinned without ever extending it.
 
-use super::buffer::{Pinned, Ring};
+use super::buffer::{Pinned, Ring, Source};
 use super::relation::Relation;
 use crate::pg::runtime::ffi;
 use model::Block;
@@ -40,27 +40,36 @@ impl<'a> SpaceMap<'a> {
     }
 
     pub fn root(&self) -> Option<MapPage> {
-        self.read(0)
+        self.pin(0).map(MapPage)
     }
 
     pub fn middle(&self, number: u32) -> Option<MapPage> {
-        self.read(1 + number * (SLOTS + 1))
+        self.pin(1 + number * (SLOTS + 1)).map(MapPage)
     }
 
     pub fn bottom(&self, number: u32) -> Option<MapPage> {
-        self.read(2 + number + number / SLOTS)
+        self.pin(bottom_block(number)).map(MapPage)
     }
 
-    fn read(&self, block: Block) -> Option<MapPage> {
+    fn pin<Access>(&self, block: Block) -> Option<Pinned<Access>> {
         let (relation, ring) = (self.relation.raw(), self.ring.raw());
         // SAFETY: the block exists, and the pin is handed over. The map is not logged, so a page
         // may be torn, and then counts as empty.
         (block < self.length).then(|| unsafe {
             let buffer =
                 pg_sys::ReadBufferExtended(relation, FSM_FORKNUM, block, RBM_ZERO_ON_ERROR, ring);
-            MapPage(Pinned::from_raw(buffer, block))
+            Pinned::adopt(buffer, block)
         })
     }
+}
+
+fn bottom_block(number: u32) -> Block {
+    2 + number + number / SLOTS
+}
+
+/// A page of the bottom level, which may be written if the relation's own pages may.
+pub fn pin_bottom<S: Source>(source: &S, number: u32) -> Option<Pinned<S::Access>> {
+    SpaceMap::open(source.relation(), &Ring::new(0)).pin(bottom_block(number))
 }
 
 impl MapPage {
