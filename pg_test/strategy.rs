@@ -55,6 +55,23 @@ fn under_churn_auto_touches_fewer_buffers_and_bloats_nothing() {
 }
 
 #[test]
+fn an_index_with_wide_entries_ends_no_larger_under_auto() {
+    for fillfactor in [80, 70] {
+        let [complete, auto] = ["complete", "auto"].map(|strategy| {
+            let (_cluster, db) = churn_table(fillfactor, 200);
+            let reports = (0..12).map(|_| round(&db, strategy));
+            let touched: i64 = reports.map(|r| r.int("buffer_hits") + r.int("buffer_reads")).sum();
+            let sizes = RELATIONS.map(|relation| db.pages(relation));
+            db.assert_sound("t");
+            (touched, sizes)
+        });
+        let both = format!("fillfactor {fillfactor}: {complete:?} against {auto:?}");
+        assert!(auto.1.iter().zip(complete.1).all(|(auto, complete)| *auto <= complete), "{both}");
+        assert!(auto.0 * 100 <= complete.0 * 75, "{both}");
+    }
+}
+
+#[test]
 fn a_table_that_has_gone_quiet_gets_a_complete_run() {
     let (_cluster, db) = waiting_table();
     assert_eq!(db.vacuum("'t'").text("strategy"), "complete");

@@ -100,7 +100,8 @@ impl<'h> Plan<'h> {
                 true => past.searches_of(filenode).prospect(heap.vacuums()),
                 false => Prospect::Never,
             };
-            (index, IndexNow { filenode, pages, is_plain_btree, search })
+            let fillfactor = index.btree_fillfactor();
+            (index, IndexNow { filenode, pages, is_plain_btree, fillfactor, search })
         };
         let mut indexes: Vec<_> = indexes.into_iter().map(sized).collect();
         indexes.sort_by_key(|(_, size)| std::cmp::Reverse(size.pages));

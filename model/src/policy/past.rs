@@ -111,6 +111,8 @@ pub struct IndexNow {
     pub pages: u32,
     /// A B-tree with no predicate. Only of those do we know what dead entries cost.
     pub is_plain_btree: bool,
+    /// Of a B-tree's leaves, in percent.
+    pub fillfactor: u32,
     pub search: Prospect,
 }
 

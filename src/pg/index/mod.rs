@@ -108,6 +108,14 @@ impl Index {
         self.form().relam == pg_sys::BTREE_AM_OID
     }
 
+    /// The default for any other kind of index.
+    pub fn btree_fillfactor(&self) -> u32 {
+        let options = self.read(|entry| entry.rd_options).cast::<ffi::BTOptions>();
+        // SAFETY: these are a B-tree's options, or null.
+        let options = if self.is_btree() { unsafe { options.as_ref() } } else { None };
+        options.map_or(90, |set| set.fillfactor as u32)
+    }
+
     pub(in crate::pg) fn is_brin(&self) -> bool {
         self.form().relam == pg_sys::BRIN_AM_OID
     }

@@ -29,6 +29,8 @@ const GROWTH_SHARE: f64 = 0.02;
 /// Bottom-up deletion looks at no more than six heap pages to save a leaf. An index whose leaves
 /// each point to many more grows in a leap when it is skipped, and is cheap to vacuum besides.
 const HEAP_PAGES_PER_LEAF: u64 = 8;
+/// Bottom-up deletion tells a heap page with old versions from one without only if it has more.
+const UNNOTICED_VERSIONS: u64 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, serde::Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -138,7 +140,8 @@ pub fn choose(facts: &Facts) -> Decision {
     if stubs == 0 {
         return all(format!("There are {found}, so the indexes need only their cleanup."));
     }
-    let chosen: Vec<bool> = facts.indexes.iter().map(|&now| is_pressed(now, facts)).collect();
+    let is_due = |&now: &IndexNow| is_pressed(now, facts) || would_split(now, facts);
+    let chosen: Vec<bool> = facts.indexes.iter().map(is_due).collect();
     let (pressed, total) = (chosen.iter().filter(|&&chosen| chosen).count(), chosen.len());
     if facts.requested.is_none() {
         let few = stub_pages < fewest_stub_pages(pages);
@@ -171,7 +174,7 @@ pub fn choose(facts: &Facts) -> Decision {
         if let Some(why) = why_reap(facts) {
             return all(format!("There are {found}, and {why}."));
         }
-        if pressed == total {
+        if pressed == total && !is_reap_in_vain(facts) {
             return all(format!("There are {found}, and every index is under pressure."));
         }
     }
@@ -224,6 +227,27 @@ fn is_pressed(now: IndexNow, facts: &Facts) -> bool {
                 || u64::from(now.pages) * HEAP_PAGES_PER_LEAF < facts.stub_pages
         }
     })
+}
+
+/// A full leaf tries the heap page that looks best, and splits if nothing there is dead. That
+/// happens only if its room is so small that the old versions in it can go unnoticed on the other
+/// heap pages. A split is for good, so such an index is vacuumed before its leaves fill.
+fn would_split(now: IndexNow, facts: &Facts) -> bool {
+    let leaves = u64::from(now.pages.max(1));
+    let fill = u64::from(now.fillfactor.clamp(10, 100));
+    let room = facts.live_rows / leaves * (100 - fill) / fill;
+    let other_heap_pages = u64::from(facts.pages).div_ceil(leaves);
+    // By the next run there may be twice the stubs. This bounds Poisson's tail from above.
+    let mean = 2.0 * facts.stubs as f64 / leaves as f64;
+    let overfull = || (1..=room + 1).fold(leaves as f64, |count, nth| count * mean / nth as f64);
+    facts.requested.is_none() && room <= UNNOTICED_VERSIONS * other_heap_pages && overfull() >= 1.0
+}
+
+/// Whether stubs should stay although every index is vacuumed, some only lest they split. At a new
+/// stub for each page, the next run has most pages to read again anyway.
+fn is_reap_in_vain(facts: &Facts) -> bool {
+    let fresh = facts.last_run.map_or(0, |last| facts.stubs.saturating_sub(last.stubs_left));
+    fresh >= facts.pages.into() && !facts.indexes.iter().all(|&now| is_pressed(now, facts))
 }
 
 /// Why the stubs cannot wait, if they cannot.

@@ -42,14 +42,14 @@ impl Table {
 }
 
 fn plain_btree(filenode: u32, pages: u32) -> IndexNow {
-    IndexNow { filenode, pages, is_plain_btree: true, search: Prospect::Never }
+    IndexNow { filenode, pages, is_plain_btree: true, fillfactor: 90, search: Prospect::Never }
 }
 
 prop_compose! {
     /// A table under `auto` that has stubs and indexes. Its stubs can often wait.
     fn tables()(
         pages in 1u32..100_000, stub_share in 0.0f64..1.0, per_page in 1u32..40,
-        capacity in 0u32..291, old_share in 0.0f64..1.0, is_known in prop::bool::weighted(0.9),
+        rows in 1u64..200, capacity in 0u32..291, old_share in 0.0f64..1.0, is_known in prop::bool::weighted(0.9),
         sizes in prop::collection::vec((0.01f64..1.0, prop_oneof![Just(1.0), 0.9f64..1.0]), 1..6),
     ) -> Table {
         let stub_pages = (f64::from(pages) * stub_share).ceil().max(1.0) as u64;
@@ -65,7 +65,8 @@ prop_compose! {
         let stubs_left = (stubs as f64 * old_share) as u64;
         Table {
             facts: Facts {
-                pages, stubs, stub_pages, fullest_page: per_page, capacity, reads, ..Facts::default()
+                pages, stubs, stub_pages, fullest_page: per_page, capacity, reads,
+                live_rows: u64::from(pages) * rows, ..Facts::default()
             },
             indexes: sized(false),
             last_run: is_known.then(|| LastRun { stubs_left, indexes, ..LastRun::default() }),
@@ -198,6 +199,7 @@ proptest! {
 fn an_index_that_grew_in_a_leap_gets_no_tolerance_until_it_stands_still() {
     let reads = Some(IndexReads::default());
     let facts = Facts { pages: 2000, stub_pages: 2000, capacity: 100, reads, ..Facts::default() };
+    let facts = Facts { live_rows: 300_000, ..facts };
     let indexes = [1, 2].map(|filenode| plain_btree(filenode, 1000)).to_vec();
     let mut table = Table { facts, indexes, last_run: None };
     let mut grow_to = |pages| {
@@ -208,6 +210,26 @@ fn an_index_that_grew_in_a_leap_gets_no_tolerance_until_it_stands_still() {
     assert_eq!(vacuumed, [true, false, true, false, true, false, true]);
     let until_reap = [1061, 1061, 1061, 1062].map(grow_to);
     assert_eq!(until_reap, [false, false, true, false]);
+}
+
+#[test]
+fn an_index_is_vacuumed_before_leaves_with_little_room_fill() {
+    let choice = |index_pages, fillfactor, stubs: u64| {
+        let (pages, live_rows, reads) = (3847, 100_000, Some(IndexReads::default()));
+        let facts = Facts { pages, live_rows, reads, capacity: 200, ..Facts::default() };
+        let indexes = vec![IndexNow { fillfactor, ..plain_btree(1, index_pages) }];
+        let mut table = Table { facts, indexes, last_run: None };
+        table.run();
+        (table.facts.stubs, table.facts.stub_pages) = (stubs, stubs.min(3500));
+        table.choose().strategy
+    };
+    assert_eq!(choice(3050, 90, 10_000), Strategy::Selective);
+    // Reap pays when the next run can then skip most pages.
+    assert_eq!(choice(3050, 90, 1000), Strategy::Complete);
+    // Too few to fill a leaf, narrower entries, and more room.
+    assert_eq!(choice(3050, 90, 200), Strategy::HeapOnly);
+    assert_eq!(choice(1500, 90, 10_000), Strategy::HeapOnly);
+    assert_eq!(choice(3900, 70, 10_000), Strategy::HeapOnly);
 }
 
 #[test]
