@@ -74,7 +74,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let server = Pgrx::from_config()?.get(&format!("pg{major}"))?;
 
     // A test that needs one of these counts as ignored on a server without it.
-    for extension in ["citus", "pg_cron", "rum"] {
+    for extension in ["citus", "pg_cron", "rum", "vector"] {
         println!("cargo::rustc-check-cfg=cfg(has_{extension})");
         if server.extension_dir()?.join(format!("{extension}.control")).exists() {
             println!("cargo::rustc-cfg=has_{extension}");

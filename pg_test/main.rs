@@ -1,41 +1,18 @@
-//! Tests through real connections, a module per topic. `support` starts the servers.
+//! Tests through real connections. `support` starts the servers.
 
 pub mod support;
 
-mod bad_input;
-mod citus;
-mod docs;
-mod eager;
-mod errors;
-mod expressions;
-mod failsafe;
-mod finish;
-mod hint_bits;
-mod history;
-mod incidents;
-mod indexes;
+// One for each layer of `src`.
+mod api;
+mod engine;
 mod inspect;
-mod intercept;
-mod limits;
-mod maintain;
-mod multixacts;
-mod neighbours;
+mod jobs;
+mod pg;
+
+// These judge the whole.
+mod docs;
+mod incidents;
 mod nights;
 mod oracles;
-mod owner;
-mod postponing;
-mod privileges;
-mod progress;
-mod pruning;
-mod relations;
-mod scan;
-mod search;
-mod space;
-mod split_btree;
-mod stopping;
-mod strategy;
-mod throttle;
 mod torture;
 mod upgrades;
-mod wal;
-mod workers;

@@ -1,7 +1,7 @@
 //! What a run must leave as it was: replication, the session, the cluster's snapshots, auditing.
 
 use super::{MAINTAIN, start, start_with};
-use crate::intercept::INTERCEPT;
+use crate::api::intercept::INTERCEPT;
 use crate::support::{BLOATED, Cluster, Session};
 
 const RUNS: &str = "SELECT count(*) FROM vacuum_ext.history";

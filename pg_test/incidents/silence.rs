@@ -42,6 +42,24 @@ fn an_overdue_table_that_stays_locked_gets_a_warning_and_a_young_one_a_notice() 
 }
 
 #[test]
+fn a_job_that_leaves_most_of_a_table_dead_is_incomplete_whatever_else_it_did() {
+    let (_cluster, db) = start(
+        "CREATE TABLE t (id int, tags int[]); CREATE INDEX ON t USING gin (tags);
+         INSERT INTO t SELECT i, ARRAY[i] FROM generate_series(1, 9000) i; VACUUM ANALYZE t",
+    );
+    let holder = db.old_snapshot();
+    db.run("DELETE FROM t WHERE id % 10 > 0");
+    for _ in 0..2 {
+        db.run(&format!(
+            "INSERT INTO t SELECT i, ARRAY[i] FROM generate_series(1, 500) i; {MAINTAIN}"
+        ));
+        let job = db.row("SELECT * FROM vacuum_ext.job_history ORDER BY run_id DESC");
+        assert_eq!(job.text("outcome"), "incomplete");
+        assert!(job.text("reason").contains(&format!("backend {}", holder.pid)), "{job:?}");
+    }
+}
+
+#[test]
 fn scarce_multixact_members_are_named_with_their_share() {
     let (mut cluster, db) = start("CREATE TABLE t (id int); CREATE TABLE busy AS SELECT 1 id");
     for _ in 0..50 {

@@ -43,7 +43,8 @@ fn assert_agrees_with_the_run(db: &Session, arguments: &str) -> String {
 fn explain_agrees_with_the_run_that_follows() {
     let cluster = Cluster::start();
     let db = cluster.connect();
-    let (few, many) = ("DELETE FROM t WHERE id = 500", "DELETE FROM t WHERE id % 3 = 1");
+    let (few, many) =
+        ("DELETE FROM t WHERE id BETWEEN 481 AND 519", "DELETE FROM t WHERE id % 3 = 1");
     for (work, arguments, strategy) in [
         (many, "", "complete"),
         (few, "", "heap_only"),
@@ -99,7 +100,7 @@ fn bloat_is_found_when_the_statistics_were_lost_and_the_worst_comes_first() {
     assert_eq!(due(&db, "clean,less,loaded,t"), ["t", "less", "loaded"]);
     let stale =
         ["t", "less", "clean", "loaded"].map(|table| advice(&db, table).is("needs_analyze"));
-    assert_eq!(stale, [true, false, false, true]);
+    assert_eq!(stale, [true, true, false, true]);
     db.run("VACUUM ANALYZE t, less, loaded");
     assert!(due(&db, "clean,less,loaded,t").is_empty());
     assert_eq!(advice(&db, "t").text("urgency"), "0");
@@ -124,10 +125,14 @@ fn a_monitor_is_told_what_is_wrong_and_how_much_and_small_catalogs_wait() {
     let start = "It has 5650 dead rows, 25.0% of its size. A run would read 100 pages.";
     assert!(told.text("reason").starts_with(start), "{told:?}");
 
-    // A catalog waits for so many jobs, or until it has enough to remove.
+    // A catalog waits for a week, or until it has enough to remove.
     let vacuums = "SELECT pg_stat_get_vacuum_count('pg_index'::regclass)";
     let before = db.int(vacuums);
-    (0..9).for_each(|_| db.run("CALL vacuum_ext.maintain(tables => '{t, pg_index}')"));
+    let job = "CALL vacuum_ext.maintain(tables => '{t, pg_index}')";
+    (0..9).for_each(|_| db.run(job));
+    assert_eq!(db.int(vacuums), before);
+    db.inject("week_later=on");
+    db.run(job);
     assert_eq!(db.int(vacuums), before + 1);
     db.run("SELECT lo_unlink(lo_create(0)) FROM generate_series(1, 3000)");
     assert_eq!(due()[0].text("relation"), "pg_largeobject_metadata");
@@ -141,6 +146,8 @@ fn analyze_is_due_by_the_table_s_own_threshold() {
         "CREATE TABLE t AS SELECT generate_series(1, 1000) id; SELECT pg_stat_force_next_flush();
          ANALYZE t; INSERT INTO t SELECT generate_series(1, 100); SELECT pg_stat_force_next_flush()",
     );
+    assert!(advice(&db, "t").is("needs_analyze"));
+    db.run("ALTER TABLE t SET (autovacuum_analyze_scale_factor = 0.1)");
     assert!(!advice(&db, "t").is("needs_analyze"));
     db.run("ALTER TABLE t SET (autovacuum_analyze_scale_factor = 0.01)");
     assert!(advice(&db, "t").is("needs_analyze"));

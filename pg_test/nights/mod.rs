@@ -1,5 +1,6 @@
-//! Many nights against a twin. Two clusters get the same days of work. Each night one gets
-//! `VACUUM (ANALYZE)`, and the other `CALL vacuum_ext.maintain()` with its defaults.
+//! Many nights against a twin. Two clusters get the same days of work, with autovacuum on, in a
+//! database that lacks the extension. Each night one gets `VACUUM (ANALYZE)`, and the other the job
+//! of the README.
 //!
 //! `VACUUM_EXT_NIGHTS` and `VACUUM_EXT_NIGHTS_SEEDS` make it longer: see `scripts/test-nights`.
 
@@ -10,20 +11,38 @@ use crate::support::{Cluster, Dice, Row, Session};
 use trouble::Trouble;
 
 const CORE: &str = "VACUUM (ANALYZE)";
-const OURS: &str = "CALL vacuum_ext.maintain()";
 /// By how many pages a small relation may exceed its twin, besides a tenth.
 const FEW_PAGES: i64 = 8;
 
+fn readme_job() -> &'static str {
+    include_str!("../../README.md").split("$$").nth(1).unwrap()
+}
+
 /// A cluster, and the statement that looks after it.
 struct Side {
+    /// The application's.
     db: Session,
+    /// Where that statement is run.
+    caller: Session,
     cluster: Cluster,
     job: &'static str,
 }
 
 impl Side {
     fn new(cluster: Cluster, job: &'static str) -> Side {
-        Side { db: cluster.connect(), cluster, job }
+        let [db, caller] = Self::connect(&cluster, job);
+        Side { db, caller, cluster, job }
+    }
+
+    fn connect(cluster: &Cluster, job: &str) -> [Session; 2] {
+        ["app", if job == CORE { "app" } else { "postgres" }]
+            .map(|name| cluster.connect_to(name, "postgres"))
+    }
+
+    /// A real day is long enough for autovacuum to come wherever it is due. Here it would be chance
+    /// whether it comes before the next day's work, in each twin.
+    fn await_autovacuum(&self) {
+        self.db.wait_until("TABLE autovacuum_is_idle");
     }
 
     fn work(&self, day: u32) {
@@ -78,10 +97,16 @@ fn harms(core: &Side, ours: &Side, worst: &mut Worst) -> Vec<String> {
 
 fn nights(seed: u64, count: u32) -> Vec<String> {
     let mut original = Cluster::start();
-    original.connect().try_run(include_str!("schema.sql")).unwrap();
-    original.connect().run(&format!("UPDATE calendar SET seed = {seed}; {CORE}"));
+    original.connect_to("template1", "postgres").run("CREATE DATABASE app TEMPLATE postgres");
+    let app = original.connect_to("app", "postgres");
+    app.try_run(include_str!("schema.sql")).unwrap();
+    app.run(&format!(
+        "DROP EXTENSION vacuum_ext; UPDATE calendar SET seed = {seed}; {CORE};
+         ALTER SYSTEM SET autovacuum = on; ALTER SYSTEM SET autovacuum_naptime = 1"
+    ));
+    drop(app);
     original.stop();
-    let [mut core, mut ours] = [CORE, OURS].map(|job| Side::new(original.twin(), job));
+    let [mut core, mut ours] = [CORE, readme_job()].map(|job| Side::new(original.twin(), job));
     let (mut dice, mut worst, mut found, mut judged) =
         (Dice::new(seed), Worst::default(), Vec::new(), 0);
     let mut troubles = Trouble::in_turn(&mut dice);
@@ -95,20 +120,27 @@ fn nights(seed: u64, count: u32) -> Vec<String> {
         }
         // After half of the troubles, somebody runs the job again before the day begins.
         if trouble.is_none() || dice.one_in(2) {
-            [&core, &ours].iter().for_each(|side| side.db.run(side.job));
+            [&core, &ours].iter().for_each(|side| side.caller.run(side.job));
+            [&core, &ours].iter().for_each(|side| side.await_autovacuum());
             let harms = harms(&core, &ours, &mut worst).into_iter();
             found.extend(
                 harms.map(|harm| format!("seed {seed}, night {night} ({trouble:?}): {harm}")),
             );
             judged += 1;
         }
+        [&core, &ours].iter().for_each(|side| side.await_autovacuum());
     }
-    let skipped = ours.db.int(
+    let skipped = ours.caller.int(
         "SELECT count(*) FROM vacuum_ext.history WHERE relation = 'public.accounts' AND strategy <> 'complete'",
     );
+    let runs =
+        ours.caller.int("SELECT count(*) FROM vacuum_ext.history WHERE relation ~ '^public'");
+    let automatic = ours.db.int("SELECT sum(autovacuum_count) FROM pg_stat_user_tables");
     println!(
-        "seed {seed}: {judged} of {count} nights judged, {skipped} runs skipped Reap, {worst:.2?}"
+        "seed {seed}: {judged} of {count} nights judged, {runs} runs of which {skipped} skipped Reap, \
+         {automatic} autovacuums since the last crash or failover, {worst:.2?}"
     );
+    assert!(runs > i64::from(count) && !ours.cluster.log().contains("canceling autovacuum task"));
     let tables = "SELECT oid::regclass FROM pg_class WHERE relnamespace = 'public'::regnamespace AND relkind = 'r'";
     ours.db.column(tables).iter().for_each(|table| ours.db.assert_intact(table));
     found

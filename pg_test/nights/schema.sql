@@ -138,3 +138,8 @@ CREATE VIEW overdue (name) AS
 SELECT heap.oid::regclass FROM pg_class owner
 JOIN pg_class heap ON heap.oid IN (owner.oid, owner.reltoastrelid), pg_options_to_table(owner.reloptions)
 WHERE option_name = 'autovacuum_freeze_max_age' AND age(heap.relfrozenxid) > option_value::int;
+
+CREATE VIEW autovacuum_is_idle AS
+SELECT NOT EXISTS (SELECT FROM pg_stat_progress_vacuum) AND NOT EXISTS (SELECT FROM pg_stat_progress_analyze)
+    AND NOT EXISTS (SELECT FROM pg_stat_all_tables JOIN pg_class ON oid = relid
+                    WHERE relid > 16383 AND relkind IN ('r', 't') AND n_dead_tup > 51 + 0.2 * greatest(reltuples, 0));

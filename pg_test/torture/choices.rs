@@ -1,6 +1,6 @@
 //! The random statements: a vacuum with its settings, and a writer's transaction.
 
-use crate::intercept::INTERCEPT;
+use crate::api::intercept::INTERCEPT;
 use crate::support::Dice;
 
 /// A table of `schema.sql`, and the number of rows that the writers keep in it.

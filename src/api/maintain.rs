@@ -2,11 +2,11 @@
 
 use super::arguments::{choice, common_request, replaces_autovacuum, within};
 use super::vacuum::permit_to_commit;
+use crate::inspect::selection::databases::Databases;
+use crate::inspect::selection::tables::Selection;
 use crate::inspect::{health, upkeep};
 use crate::jobs::history::job_log::Ending;
-use crate::jobs::maintain::databases::Databases;
 use crate::jobs::maintain::leader::{self, Assignment};
-use crate::jobs::maintain::selection::Selection;
 use crate::jobs::maintain::summary::Verdict;
 use crate::pg::process::lock::Wait;
 use crate::pg::runtime::error::{Code, Error};

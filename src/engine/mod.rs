@@ -7,4 +7,5 @@ pub mod report;
 pub mod settling;
 pub mod steps;
 pub mod team;
+pub mod verbose;
 mod worker;

@@ -22,7 +22,7 @@ use model::layout::page::PAGE_SIZE;
 use model::policy::aging::Age;
 use model::policy::past::Past;
 use model::policy::staleness::Staleness;
-use model::policy::strategy::{self, Decision, Strategy};
+use model::policy::strategy::{self, Decision, IndexCleanup, Strategy};
 use model::policy::worth::{self, Gain};
 use serde::{Serialize, Serializer};
 use std::cell::OnceCell;
@@ -212,7 +212,10 @@ impl<'a> Advisor<'a> {
         }
         let upkeep_pages = chores.iter().map(|chore| chore.pages).sum();
         let is_catalog = heaps::is_catalog(target);
-        let is_settled = heap.vacuums() > 0 || heap.recorded_visible() > 0;
+        // Whoever asks for a strategy gets it, however little there is to do.
+        let is_settled = (heap.vacuums() > 0 || heap.recorded_visible() > 0)
+            && plan.options.strategy.is_none()
+            && plan.index_cleanup != IndexCleanup::On;
         let gain = Gain {
             upkeep_pages,
             can_wait: is_catalog && !has_waited_enough,

@@ -4,10 +4,13 @@ pub mod advice;
 pub mod bloat;
 pub mod blockers;
 pub mod changes;
+pub mod damage;
 pub mod health;
 pub mod heaps;
 pub mod map_check;
 pub mod pressure;
+pub mod rival;
+pub mod selection;
 pub mod upkeep;
 
 use crate::pg::check_for_interrupts;

@@ -3,12 +3,12 @@
 //!
 //! Stands in for `vacuum_rel`.
 
+use super::autovacuum;
 use super::history::journal::Journal;
 use super::request::Request;
-use super::{autovacuum, verbose};
-use crate::engine::leader;
 use crate::engine::options::Options;
 use crate::engine::report::Report;
+use crate::engine::{leader, verbose};
 use crate::inspect::blockers::{self, Purpose};
 use crate::pg::Oid;
 use crate::pg::catalog::security::{self, SearchPath};

@@ -9,4 +9,3 @@ pub mod messages;
 pub mod request;
 pub mod shrink;
 pub mod table;
-mod verbose;

@@ -1,12 +1,12 @@
 //! The caller's backend: it does what the scheduler says, and tells it what came of that.
 
-use super::databases::Databases;
 use super::ledger::Ledger;
 use super::pool::{self, Loss, Pool};
-use super::selection::Selection;
 use super::summary::{self, Verdict};
 use super::task::{Context, Orders, Reply};
 use super::{OWN, worker};
+use crate::inspect::selection::databases::Databases;
+use crate::inspect::selection::tables::Selection;
 use crate::jobs::history::job_log::JobLog;
 use crate::jobs::history::journal::Journal;
 use crate::jobs::request::Request;

@@ -1,11 +1,11 @@
 //! What the scheduler's indexes stand for. It turns an action into a task, and a reply into an event.
 
 use super::OWN;
-use super::databases::Database;
 use super::pool::Loss;
-use super::selection::{Selected, Selection};
 use super::task::{Due, Orders, Reply, Task};
 use crate::engine::report::Report;
+use crate::inspect::selection::databases::Database;
+use crate::inspect::selection::tables::{Selected, Selection};
 use crate::jobs::heap::TOO_LATE;
 use crate::jobs::history::journal::{self, Records};
 use crate::jobs::history::state::{self, States};

@@ -4,12 +4,9 @@
 //! each action into a `task` and each reply into an event. A `pool` of workers does the tasks, or
 //! the leader itself: a `survey` of some heaps, or one table's `turn`.
 
-mod damage;
-pub mod databases;
 pub mod leader;
 mod ledger;
 mod pool;
-pub mod selection;
 pub mod summary;
 mod survey;
 mod task;

@@ -1,8 +1,8 @@
 //! A job's background workers: it starts them, gives them tasks, hears from them, and ends them.
 
 use super::OWN;
-use super::databases::{self, Database};
 use super::task::{Greeting, Orders, Reply, Task};
+use crate::inspect::selection::databases::{self, Database};
 use crate::jobs::history::journal::Records;
 use crate::pg::process::background::leader::{self, Heard, Worker};
 use crate::pg::process::background::worker::{database_is_free, gave_way};

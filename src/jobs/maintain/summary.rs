@@ -1,10 +1,10 @@
 //! What a job tells its caller and `job_history`.
 
-use super::databases::Database;
 use super::ledger::Ledger;
-use super::selection::Selection;
 use super::task::Due;
 use crate::inspect::advice::age_clause;
+use crate::inspect::selection::databases::Database;
+use crate::inspect::selection::tables::Selection;
 use crate::jobs::history::job_log::{Counts, Ending, InDatabase, Summary};
 use crate::pg::catalog;
 use crate::pg::runtime::error::{Code, Error};

@@ -1,9 +1,9 @@
 //! Finds the work in one database: lists its heaps, and judges each as `advise` does.
 
 use super::OWN;
-use super::selection::Selection;
 use super::task::{Context, Due, Finding, Orders};
 use crate::inspect::advice::{Advice, Advisor};
+use crate::inspect::selection::tables::Selection;
 use crate::jobs::history::journal;
 use crate::jobs::history::state::States;
 use crate::pg::Oid;

@@ -1,7 +1,7 @@
 //! What the leader of a job asks of whoever works in a database, and what comes back.
 
-use super::selection::{Selected, Selection};
 use crate::inspect::changes::Changes;
+use crate::inspect::selection::tables::{Selected, Selection};
 use crate::jobs::history::journal::{Journal, Names, Records};
 use crate::jobs::request::Request;
 use crate::pg::Oid;

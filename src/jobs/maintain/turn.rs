@@ -1,10 +1,10 @@
 //! One table's turn: see whether it still needs anything, vacuum it, analyze it, and say what is left.
 
-use super::damage::Damage;
 use super::task::{Context, Due};
 use super::{OWN, survey};
 use crate::engine::report::Report;
 use crate::inspect::blockers::Purpose;
+use crate::inspect::damage::Damage;
 use crate::inspect::{changes, heaps};
 use crate::jobs::analysis::{self, Undone};
 use crate::jobs::heap;

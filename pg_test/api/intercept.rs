@@ -318,7 +318,7 @@ fn vacuumdb_uses_it_in_databases_without_the_extension() {
     assert!(said.contains("vacuum_ext: vacuuming public.t\n"), "{said}");
     assert!(!said.contains("WARNING"), "{said}");
     assert_eq!(shop.int("SELECT count(*) FROM pg_stats WHERE tablename = 't'"), 3);
-    shop.try_run(include_str!("support/oracle.sql")).unwrap();
+    shop.try_run(include_str!("../support/oracle.sql")).unwrap();
     assert_eq!((shop.stored("t"), shop.stubs("t")), (6400, 0));
     shop.assert_sound("t");
 }

@@ -1,5 +1,6 @@
 //! `maintain`: what it picks, in which order, and how it gets past trouble.
 
+mod autovacuum;
 mod budget;
 mod cron;
 mod damage;
@@ -7,12 +8,15 @@ mod databases;
 mod monitoring;
 mod obstacles;
 mod patterns;
+mod simulated;
 mod standbys;
+mod store;
 mod watching;
 mod windows;
+mod worth;
 mod wraparound;
 
-use crate::support::{BLOATED, Cluster, Row, Session};
+use crate::support::{Cluster, Row, Session};
 
 fn bloated(settings: &[&str], tables: &[&str]) -> (Cluster, Session) {
     let cluster = Cluster::with(settings);
@@ -268,32 +272,6 @@ fn a_second_job_passes_the_first_and_a_dropped_table_is_skipped() {
                   WHERE run_id = (SELECT min(run_id) FROM vacuum_ext.job_history)";
     assert_eq!(db.column(firsts), ["public.b done"]);
     assert!(db.notices().is_empty());
-}
-
-#[test]
-fn waiting_evicts_autovacuum_unless_it_fights_wraparound() {
-    let settings = ["autovacuum_naptime = 1", "deadlock_timeout = 20ms"];
-    for (options, lock_timeout, outcome) in
-        [("", "1 min", "done"), (", autovacuum_freeze_max_age = 100000", "100 ms", "locked")]
-    {
-        let (_cluster, db) = bloated(&settings, &[]);
-        db.run(&format!(
-            "{BLOATED}; ALTER TABLE t SET (autovacuum_vacuum_cost_delay = 100,
-                 autovacuum_vacuum_cost_limit = 1{options})"
-        ));
-        db.burn_xids(if options.is_empty() { 0 } else { 100_001 });
-        db.run("ALTER SYSTEM SET autovacuum = on; SELECT pg_reload_conf()");
-        let worker = "FROM pg_stat_progress_vacuum WHERE relid = 't'::regclass";
-        db.wait_until(&format!("SELECT true {worker}"));
-        let holder = format!("autovacuum worker {}", db.int(&format!("SELECT pid {worker}")));
-        db.run(&format!(
-            "CALL vacuum_ext.maintain(tables => '{{t}}', lock_timeout => '{lock_timeout}')"
-        ));
-        let row = newest(&db, "t");
-        assert_eq!(row.text("outcome"), outcome);
-        assert_eq!(row.text("reason").contains(&holder), outcome == "locked", "{row:?}");
-        assert_eq!(db.entries("t_pkey") == 6400, outcome == "done");
-    }
 }
 
 #[test]

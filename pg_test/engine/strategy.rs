@@ -9,7 +9,7 @@ const RELATIONS: [&str; 5] = ["t", "t_pkey", "t_covering", "t_branch", "t_balanc
 fn churn_table(fillfactor: u32, width: u32) -> (Cluster, Session) {
     let cluster = Cluster::start();
     let db = cluster.connect();
-    let script = include_str!("../bench/workloads/churn.sql")
+    let script = include_str!("../../bench/workloads/churn.sql")
         .replace(":fillfactor", &fillfactor.to_string())
         .replace(":width", &width.to_string())
         .replace(":rows", &ROWS.to_string());

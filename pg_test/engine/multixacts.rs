@@ -243,7 +243,7 @@ fn the_evidence_of_earlier_releases_is_void_and_their_position_stays() {
 
 #[test]
 fn the_manual_finds_and_mends_a_relfrozenxid_that_has_gone_too_far() {
-    let page = include_str!("../docs/aftercare.md").replace("orders", "t");
+    let page = include_str!("../../docs/aftercare.md").replace("orders", "t");
     let mut scripts = page.split("```sql\n").skip(1).map(|rest| rest.split("```").next().unwrap());
     let (find, mend) = (scripts.next().unwrap(), scripts.next().unwrap());
     let scene = Scene::new(None, "SELECT");

@@ -2,7 +2,7 @@
 
 mod deadline;
 
-use crate::intercept::INTERCEPT;
+use crate::api::intercept::INTERCEPT;
 use crate::support::{BLOATED, Cluster, EMPTY_TAIL, Pending, Row, Session, wait_for};
 use std::time::{Duration, Instant};
 
@@ -492,7 +492,7 @@ fn a_cancel_is_an_error_even_at_the_moment_of_a_stop() {
     let (cluster, db) = bloated(&[]);
     let signal = |name: &str| {
         let mut shell = cluster.tool("/bin/sh");
-        crate::intercept::output(shell.args(["-c", &format!("kill -{name} {}", db.pid)]));
+        crate::api::intercept::output(shell.args(["-c", &format!("kill -{name} {}", db.pid)]));
     };
     let (pause, other) = (db.pause_at("index"), db.another());
     for is_due in [false, true] {

@@ -1,12 +1,9 @@
 //! The throttle's arguments and its accounts. How well it keeps time is for the benchmark.
 
-use crate::support::{BLOATED, Cluster, Row, Session};
+use crate::support::{BLOATED, Cluster, Session};
+use std::time::Instant;
 
 const SLEEPS: &str = "cost_delay_ms => 1, cost_limit => 100";
-
-fn cost(report: &Row) -> i64 {
-    report.int("buffer_hits") + 2 * report.int("buffer_reads") + 20 * report.int("buffer_dirtied")
-}
 
 fn cold_table() -> (Cluster, Session) {
     let mut cluster = Cluster::start();
@@ -59,8 +56,12 @@ fn each_page_is_counted_once_as_read_and_as_dirtied() {
 #[test]
 fn every_step_sleeps_at_least_what_its_cost_demands() {
     let (_cluster, db) = cold_table();
-    let report = db.vacuum(&format!("'t', workers => 0, {SLEEPS}"));
-    assert!(report.int("delay_ms") >= cost(&report) / 100 * 9 / 10, "{report:?}");
+    // Nothing is in memory, so each of these pages is read for 2 and dirtied for 20.
+    let least_ms = ["t", "t_pkey"].map(|relation| db.pages(relation)).iter().sum::<i64>() * 22 / 10;
+    let started = Instant::now();
+    let report = db.vacuum("'t', workers => 0, cost_delay_ms => 10, cost_limit => 100");
+    assert!(started.elapsed().as_millis() as i64 >= least_ms * 9 / 10, "{least_ms} ms");
+    assert!(report.int("delay_ms") >= least_ms * 9 / 10, "{report:?}");
     for step in ["scan", "indexes", "reap"] {
         assert!(db.is(&format!(
             "SELECT (details #> '{{steps,{step},delay_ms}}')::float8 > 0

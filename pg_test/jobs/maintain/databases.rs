@@ -95,11 +95,13 @@ fn jobs_work_at_the_same_time_under_one_run_id_and_the_callers_settings() {
 fn jobs_together_write_no_faster_than_max_wal_rate() {
     let (_cluster, db) = bloated(&[], &["a", "b", "c", "d", "e", "f"]);
     db.run(
-        "CHECKPOINT; CALL vacuum_ext.maintain(tables => '{?}', jobs => 3, max_wal_rate => '512kB')",
+        "CREATE TEMP TABLE start AS SELECT pg_current_wal_insert_lsn() AS lsn, now() AS at;
+         CHECKPOINT; UPDATE start SET lsn = pg_current_wal_insert_lsn(), at = now()",
     );
+    db.run("CALL vacuum_ext.maintain(tables => '{?}', jobs => 3, max_wal_rate => '512kB', and_analyze => false)");
     let job = db.row(
-        "SELECT wal_bytes, (extract(epoch FROM finished_at - started_at) * 1000)::int AS ms
-         FROM vacuum_ext.job_history",
+        "SELECT pg_current_wal_insert_lsn() - lsn AS wal_bytes, (extract(epoch FROM now() - at) * 1000)::int AS ms
+         FROM start",
     );
     // What each has written last is not waited for.
     let least_ms = (job.int("wal_bytes") - 3 * 100 * 1024) * 1000 / (512 << 10);

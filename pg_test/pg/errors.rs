@@ -8,7 +8,7 @@ fn our_error_names_the_line_that_raised_it() {
     let db = cluster.connect();
     db.run(BLOATED);
     let (file, line) = db.error("SELECT vacuum_ext.vacuum('t', workers => -1)").source;
-    let source = include_str!("../src/api/arguments.rs").lines().nth(line as usize - 1).unwrap();
+    let source = include_str!("../../src/api/arguments.rs").lines().nth(line as usize - 1).unwrap();
     assert_eq!(file, "arguments.rs");
     assert!(source.contains("{name} cannot be {value}"), "{source}");
 }

@@ -1,8 +1,7 @@
 //! Whether a table's failure comes from damage, and what mends that.
 
-use crate::jobs::messages::name_of;
 use crate::pg::Oid;
-use crate::pg::catalog::Target;
+use crate::pg::catalog::{Class, Target};
 use crate::pg::index::Index;
 use crate::pg::process::lock::{Lock, Wait};
 use crate::pg::runtime::error::{Code, Error};
@@ -25,7 +24,8 @@ impl Damage {
             ["pg_xact/", "pg_multixact/", "MultiXactId "].iter().any(|w| text.contains(w));
         match error.code {
             Code::ERRCODE_INDEX_CORRUPTED => {
-                Some(index().unwrap_or_else(|| Self::Index(format!("TABLE {}", name_of(heap.oid)))))
+                let table = || in_scratch_memory(|| Class::find(heap.oid));
+                index().or_else(|| Some(Self::Index(format!("TABLE {}", table()?.name))))
             }
             Code::ERRCODE_DATA_CORRUPTED => index().or(Some(Self::Rows)),
             Code::ERRCODE_UNDEFINED_FILE | Code::ERRCODE_INTERNAL_ERROR if is_forgotten => {

@@ -1,8 +1,8 @@
 //! The deadline, made to pass at an exact place.
 
 use super::{POINTS, bloated, is_in_index};
-use crate::finish::oldest_xid_last;
-use crate::indexes::with_every_method;
+use crate::engine::finish::oldest_xid_last;
+use crate::engine::indexes::with_every_method;
 use crate::support::{BLOATED, Cluster, Pause, Row, Session};
 
 impl Session {

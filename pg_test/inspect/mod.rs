@@ -1,6 +1,7 @@
 //! The functions that only look, and what holds for all of them.
 
 pub mod advice;
+mod bloat;
 mod blockers;
 mod map;
 mod pressure;

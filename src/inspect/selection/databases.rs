@@ -1,6 +1,6 @@
 //! Which databases a job is about: the argument `databases`.
 
-use super::selection::{Given, Patterns};
+use super::tables::{Given, Patterns};
 use crate::pg::Oid;
 use crate::pg::catalog::{self, names};
 use crate::pg::runtime::error::{Code, Error};

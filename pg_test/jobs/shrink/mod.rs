@@ -1,6 +1,5 @@
-//! `bloat` and `shrink`. The oracle for every size is `VACUUM FULL`.
+//! `shrink`, and the remedies of `bloat`. The oracle for every size is `VACUUM FULL`.
 
-mod bloat;
 mod busy;
 mod columns;
 mod indexes;
@@ -19,7 +18,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use crate::support::{Cluster, Message, Session};
 
 /// Text that does not compress, of 32 bytes for each part.
-const NOISE: &str = "
+pub const NOISE: &str = "
     CREATE FUNCTION noise(seed int, parts int) RETURNS text IMMUTABLE
     RETURN (SELECT string_agg(md5(seed || '.' || i), '') FROM generate_series(1, parts) i)";
 
@@ -113,7 +112,7 @@ fn assert_finishes(db: &Session) {
 }
 
 /// The pages of a table's heaps and indexes. TOAST relations go by their table's name.
-fn sizes(db: &Session, table: &str) -> BTreeMap<String, i64> {
+pub fn sizes(db: &Session, table: &str) -> BTreeMap<String, i64> {
     let rows = db.rows(&format!(
         "SELECT {LABEL} AS label, oracle.pages(relation) AS pages
          FROM oracle.heaps_and_indexes('{table}') relation"
@@ -121,7 +120,7 @@ fn sizes(db: &Session, table: &str) -> BTreeMap<String, i64> {
     rows.iter().map(|row| (row.text("label").into(), row.int("pages"))).collect()
 }
 
-const LABEL: &str = "coalesce(
+pub const LABEL: &str = "coalesce(
     (SELECT relname || CASE reltoastrelid WHEN relation THEN ' toast' ELSE ' toast index' END
      FROM pg_class WHERE reltoastrelid IN (relation, (SELECT indrelid FROM pg_index WHERE indexrelid = relation))),
     relation::text)";

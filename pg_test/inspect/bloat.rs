@@ -1,6 +1,6 @@
 //! `bloat` against the sizes after `VACUUM FULL`.
 
-use super::{LABEL, NOISE, sizes};
+use crate::jobs::shrink::{LABEL, NOISE, sizes};
 use crate::support::{BLOATED, Cluster, HOT_CHAINS, Session};
 
 /// Compares the estimates for `t`, before and after a vacuum, with a rewrite. Then it is fresh.

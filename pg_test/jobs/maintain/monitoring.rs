@@ -3,8 +3,8 @@
 use super::bloated;
 use crate::support::Row;
 
-const COLLECTOR: &str = include_str!("../../monitoring/vacuum_ext.collector.yml");
-const RULES: &str = include_str!("../../monitoring/vacuum_ext.rules.yml");
+const COLLECTOR: &str = include_str!("../../../monitoring/vacuum_ext.collector.yml");
+const RULES: &str = include_str!("../../../monitoring/vacuum_ext.rules.yml");
 
 /// What follows `key` on its line.
 fn field<'a>(entry: &'a str, key: &str) -> Option<&'a str> {

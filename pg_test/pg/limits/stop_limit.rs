@@ -4,7 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 
-use crate::intercept::output;
+use crate::api::intercept::output;
 use crate::support::{BLOATED, Cluster, wait_for};
 
 /// The server stops three million short of wraparound. This XID begins a file of the commit log.

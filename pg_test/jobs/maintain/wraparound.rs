@@ -113,3 +113,36 @@ fn an_old_database_whose_survey_is_lost_is_a_danger() {
         "{error:?}"
     );
 }
+
+#[test]
+fn a_temporary_table_that_keeps_another_database_old_is_a_danger() {
+    let cluster = Cluster::with(&["autovacuum_freeze_max_age = 100000"]);
+    add_databases(&cluster, 2);
+    let (db, pooled) = (cluster.connect(), cluster.connect_to("d2", "postgres"));
+    pooled.run("CREATE TEMP TABLE scratch (id int)");
+    db.burn_xids(100_100);
+    let call = "CALL vacuum_ext.maintain('1 h', databases => '{d2}', fail_on => 'danger')";
+    let error = db.refuses(call, "55000");
+    assert!(error.message.contains(&format!("backend {}", pooled.pid)), "{error:?}");
+    pooled.run("DISCARD TEMP");
+    db.run(call);
+    assert!(db.is("SELECT age(datfrozenxid) < 100000 FROM pg_database WHERE datname = 'd2'"));
+}
+
+#[test]
+fn a_table_of_another_access_method_is_handed_to_core() {
+    let (_cluster, db) = bloated(&[], &[]);
+    db.run(
+        "CREATE ACCESS METHOD other TYPE TABLE HANDLER heap_tableam_handler;
+         CREATE TABLE t USING other WITH (autovacuum_freeze_max_age = 100000) AS SELECT 1 id;
+         CREATE TABLE young USING other AS SELECT 1 id",
+    );
+    let is_young = || db.class("t", "age(relfrozenxid) < 100000") == "t";
+    db.burn_xids(100_100);
+    db.run("CALL vacuum_ext.maintain(fail_on => 'incomplete')");
+    assert!(is_young());
+    assert_eq!(last_run(&db), ["t done"]);
+    db.burn_xids(100_100);
+    db.rows(&db.text("SELECT remedy FROM vacuum_ext.health() WHERE subject = 'public.t'"));
+    assert!(is_young());
+}

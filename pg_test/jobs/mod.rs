@@ -1,0 +1,6 @@
+//! What spans heaps and transactions.
+
+mod history;
+mod maintain;
+mod relations;
+pub mod shrink;
