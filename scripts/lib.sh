@@ -226,5 +226,5 @@ expect() { [[ $2 == "$3" ]] || die "$1: expected '$3', got '$2'"; }
 # The number of rows in history, and a digest of them. A later version's new columns are NULL there.
 history_digest() {
     sql "SET timezone = 'UTC'" "SELECT count(*), md5(string_agg(line, '' ORDER BY line COLLATE \"C\"))
-        FROM vacuum_ext.history h, CAST(jsonb_strip_nulls(to_jsonb(h)) AS text) AS line"
+        FROM vacuum_ext.history h, CAST(jsonb_strip_nulls(to_jsonb(h) - 'database') AS text) AS line"
 }

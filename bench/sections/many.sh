@@ -112,6 +112,18 @@ record_health() {
     record "$1" ms - "$(median "${times[@]}")" - ..100
 }
 
+# The store at its largest, over enough jobs to fill it several times.
+record_history_size() {
+    local night bytes most=0
+    for ((night = 0; night < 40; night++)); do
+        in_run quietly sql "$(job ', disable_page_skipping => true')"
+        bytes=$(in_run sql "SELECT sum(pg_total_relation_size(oid)) FROM pg_class
+                            WHERE relnamespace = 'vacuum_ext'::regnamespace AND relkind = 'm'")
+        ((bytes < most)) || most=$bytes
+    done
+    record "$1" 'MB of history' - "$(calc "$most / 1048576")" - ..64
+}
+
 section_crowd() {
     local few_ms few_mb
     begin_section crowd "maintain(jobs => 2) on tables of one page, each with a dead row"
@@ -124,6 +136,7 @@ section_crowd() {
     record '10,000 tables' ms - "$ms" -
     record '10,000 tables' 'peak private MB' - "$private_mb" -
     record_health 'health(), one of them locked'
+    record_history_size '10,000 tables, 40 jobs'
     grow_to "$(scaled 50000)"
     measure_job
     record '50,000 tables' ms - "$ms" -

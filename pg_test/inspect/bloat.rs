@@ -150,14 +150,15 @@ fn each_remedy_works_as_pasted_and_then_is_gone() {
     let db = cluster.connect();
     db.run(
         r#"CREATE TABLE "it's \ 'odd" (id int PRIMARY KEY, span int4range, EXCLUDE USING gist (span WITH &&));
+           CREATE INDEX ON "it's \ 'odd" (id DESC);
            INSERT INTO "it's \ 'odd" SELECT i, int4range(i, i + 1) FROM generate_series(1, 9000) i;
            DELETE FROM "it's \ 'odd" WHERE id > 1000"#,
     );
     let remedies =
         "SELECT remedy FROM vacuum_ext.bloat() WHERE remedy ~ 'public' ORDER BY kind DESC";
     let pasted = db.column(remedies);
-    let kinds = [".run(", "REINDEX INDEX CONCURRENTLY", "_span_excl\" /* locks"];
-    assert!(pasted.len() == 3 && pasted[0].contains(kinds[0]), "{pasted:?}");
+    let kinds = [".run(", ".shrink(", "REINDEX INDEX CONCURRENTLY", "_span_excl\" /* locks"];
+    assert!(pasted.len() == 4 && pasted[0].contains(kinds[0]), "{pasted:?}");
     assert!(
         kinds.iter().all(|kind| pasted.iter().any(|remedy| remedy.contains(kind))),
         "{pasted:?}"

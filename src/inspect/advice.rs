@@ -8,7 +8,7 @@ use crate::engine::options::Options;
 use crate::engine::plan::Plan;
 use crate::engine::steps::choose;
 use crate::pg::catalog::{Class, Target, security};
-use crate::pg::heap::Heap;
+use crate::pg::heap::{Heap, visibility_map};
 use crate::pg::process::lock::{self, Wait};
 use crate::pg::process::proc_array;
 use crate::pg::runtime::error::{Code, Error};
@@ -19,6 +19,7 @@ use crate::pg::stats::aging;
 use crate::pg::{Oid, check_for_interrupts};
 use model::inspect::sample::Sampling;
 use model::layout::page::PAGE_SIZE;
+use model::layout::xid::Xid;
 use model::policy::aging::Age;
 use model::policy::past::Past;
 use model::policy::staleness::Staleness;
@@ -79,7 +80,7 @@ impl Holder {
     }
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct Work {
     pub aggressive: bool,
     pub workers: u32,
@@ -113,11 +114,14 @@ pub struct Advisor<'a> {
     blockers: OnceCell<Vec<Blocker>>,
     /// Without this, no table needs `ANALYZE`.
     pub counts_changes: bool,
+    /// Once every older transaction has ended, a tiny heap whose case is plain gets no figures.
+    pub glances_after: Option<Xid>,
 }
 
 impl<'a> Advisor<'a> {
     pub fn new(options: &'a Options, sampling: Sampling, past: Recall<'a>) -> Self {
-        Self { options, sampling, past, blockers: OnceCell::new(), counts_changes: true }
+        let blockers = OnceCell::new();
+        Self { options, sampling, past, blockers, counts_changes: true, glances_after: None }
     }
 
     /// Every heap of the database that the caller may inspect, most urgent first.
@@ -152,6 +156,9 @@ impl<'a> Advisor<'a> {
             let heap = heaps::open(target, Wait::No)?;
             let options = Options { own_ages: aging::own_ages(target), ..*self.options };
             let past = heap.as_ref().map(self.past).unwrap_or_default();
+            if let Some(advice) = heap.as_ref().and_then(|it| self.glance(target, it, &past)) {
+                return Ok(advice);
+            }
             let plan = heap.as_ref().and_then(|heap| Plan::preview(heap, &options, &past));
             let Some(plan) = plan else {
                 let reason = "It is locked, so its pages cannot be judged.".into();
@@ -193,6 +200,38 @@ impl<'a> Advisor<'a> {
         Advice { strategy, reason, ..outline(target, &age, &one_page) }
     }
 
+    /// For a tiny heap, to open its indexes and read its pages would cost half as much as a vacuum.
+    fn glance(&self, target: Target, heap: &Heap, past: &Past) -> Option<Advice> {
+        let (after, pages, dead_rows) = (self.glances_after?, heap.pages(), heap.dead_rows());
+        let is_asked_for = self.options.freeze || self.options.disable_page_skipping;
+        // Such as most TOAST tables.
+        let is_unused = pages == 0 && heap.class.rows < 0.0 && !is_asked_for;
+        let is_due = worth::is_due_at_a_glance(pages, is_settled(heap).then_some(dead_rows));
+        if !(is_unused || is_due) || *past != Past::default() || heaps::is_catalog(target) {
+            return None;
+        }
+        let clock = aging::clock(Some(heap), aging::own_ages(target));
+        let age = clock.age(heap.frozen_horizon());
+        let pages_to_scan = pages - visibility_map::count(heap, 0..pages).visible;
+        let may_be_held = Xid(clock.xids.oldest).precedes(after);
+        if age.is_old || (is_due && (may_be_held || pages_to_scan == 0)) {
+            return None;
+        }
+        let (modified_pages, bytes) = (pages_to_scan.into(), u64::from(pages) * PAGE_SIZE as u64);
+        let gain = Gain { modified_pages, improved_pages: modified_pages, ..Gain::default() };
+        Some(Advice {
+            strategy: is_due.then_some(self.options.strategy.unwrap_or(Strategy::Complete)),
+            work: Some(Work { pages_to_scan, bytes, ..Work::default() }),
+            changes: self.changes(heap, past, dead_rows),
+            ..outline(target, &age, &gain)
+        })
+    }
+
+    fn changes(&self, heap: &Heap, past: &Past, dead_rows: u64) -> Changes {
+        let count = || changes::of_heap(heap, past, dead_rows, self.sampling);
+        self.counts_changes.then(count).unwrap_or_default()
+    }
+
     fn judge(&self, target: Target, plan: &Plan) -> Advice {
         let (heap, cutoffs) = (plan.heap, plan.cutoffs);
         let sample = Sample::take(heap, cutoffs, plan.blocks.clone(), self.sampling);
@@ -213,7 +252,7 @@ impl<'a> Advisor<'a> {
         let upkeep_pages = chores.iter().map(|chore| chore.pages).sum();
         let is_catalog = heaps::is_catalog(target);
         // Whoever asks for a strategy gets it, however little there is to do.
-        let is_settled = (heap.vacuums() > 0 || heap.recorded_visible() > 0)
+        let is_settled = is_settled(heap)
             && plan.options.strategy.is_none()
             && plan.index_cleanup != IndexCleanup::On;
         let gain = Gain {
@@ -254,10 +293,7 @@ impl<'a> Advisor<'a> {
         if troubles.is_empty() {
             troubles.push("nothing is wrong with it".into());
         }
-        let changes = match self.counts_changes {
-            true => changes::of_heap(plan, scan_counts.removed + sample.stubs_now, self.sampling),
-            false => Changes::default(),
-        };
+        let changes = self.changes(heap, plan.past, scan_counts.removed + sample.stubs_now);
         Advice {
             strategy: is_due.then_some(decision.strategy),
             reason: [troubles, remedy].map(|clauses| sentence(&clauses.join("; "))).join(" "),
@@ -277,6 +313,11 @@ impl<'a> Advisor<'a> {
         let horizon = plan.cutoffs.oldest.xid;
         Holder { blocker: blockers::of_horizon(all, &heap.class, horizon).cloned(), xid: horizon.0 }
     }
+}
+
+/// Whether it has been vacuumed before.
+fn is_settled(heap: &Heap) -> bool {
+    heap.vacuums() > 0 || heap.recorded_visible() > 0
 }
 
 /// How near the table is to a forced autovacuum, and why.

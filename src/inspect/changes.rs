@@ -4,7 +4,6 @@
 //! a row is new to the statistics if its transaction is younger than the one that wrote them.
 
 use super::heaps;
-use crate::engine::plan::Plan;
 use crate::pg::catalog::{Class, Kind};
 use crate::pg::heap::{Heap, visibility_map};
 use crate::pg::process::lock::{Lock, Wait};
@@ -16,7 +15,7 @@ use crate::pg::{Oid, check_for_interrupts};
 use model::inspect::sample::{Candidates, Sampling};
 use model::layout::page::ItemState;
 use model::layout::xid::Xid;
-use model::policy::past::LONGEST_WAIT_MICROS;
+use model::policy::past::{LONGEST_WAIT_MICROS, Past};
 use model::policy::staleness::{self as rules, Analysis, Staleness};
 use serde::{Deserialize, Serialize};
 
@@ -31,8 +30,7 @@ pub struct Changes {
 }
 
 /// `dead_rows` stand in for deletions if the server has lost its count.
-pub fn of_heap(plan: &Plan, dead_rows: u64, sampling: Sampling) -> Changes {
-    let heap = plan.heap;
+pub fn of_heap(heap: &Heap, past: &Past, dead_rows: u64, sampling: Sampling) -> Changes {
     if !staleness::can_be_analyzed(heap) {
         return Changes { staleness: Staleness::Fresh, are_counted: true };
     }
@@ -55,7 +53,7 @@ pub fn of_heap(plan: &Plan, dead_rows: u64, sampling: Sampling) -> Changes {
     let can_wait =
         are_counted && store::clock() - staleness::analyzed_at(heap) < LONGEST_WAIT_MICROS;
     let analysis =
-        Analysis { sample_rows: staleness::sample_rows(), buffers: plan.past.analysis_buffers };
+        Analysis { sample_rows: staleness::sample_rows(), buffers: past.analysis_buffers };
     let least = if can_wait { analysis.least_changes(rows) } else { 0.0 };
     let staleness = staleness::rule(Some(heap)).judge(changes as f64, rows, least);
     // Rows that have been vacuumed away leave only their holes, which do not say since when.

@@ -72,8 +72,9 @@ fn vacuum_members(
                 Ok(mut report) => {
                     if target.oid == table.oid {
                         mention_children(table, &mut report);
+                        let toast = |_| in_scratch_memory(|| toast_after(&report, request));
+                        next = table.toast.and_then(toast);
                     }
-                    next = in_scratch_memory(|| toast_after(&report, request));
                     match report.truncation {
                         Some(_) => to_truncate.push((done.len(), target)),
                         None => journal.add(target, &report),

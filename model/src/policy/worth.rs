@@ -40,6 +40,12 @@ pub fn is_worthwhile(pages: u64, of_pages: u64) -> bool {
     pages > 0 && pages as f64 >= of_pages as f64 * WORTHWHILE_SHARE
 }
 
+/// Whether a heap is tiny, and a run worthwhile if it has a modified page. `counted_dead` is the
+/// server's count of dead rows, if the heap has been vacuumed before.
+pub fn is_due_at_a_glance(pages: u32, counted_dead: Option<u64>) -> bool {
+    (1..=SLIGHT_PAGES).contains(&pages.into()) && counted_dead.is_none_or(|it| it >= SLIGHT_ROWS)
+}
+
 impl Gain {
     pub fn is_worthwhile(&self) -> bool {
         let improves =

@@ -6,6 +6,8 @@ pub mod autovacuum;
 pub mod budget;
 pub mod order;
 pub mod outcome;
+#[cfg(test)]
+mod scenes;
 pub mod scheduler;
 pub mod simulator;
 pub mod state;

@@ -345,7 +345,9 @@ impl Scheduler {
             return None;
         }
         self.place_found();
-        self.first_in(now, Stage::Rescue, Stage::Rest)
+        // What was found may have gone with its database.
+        let turn = self.first_in(now, Stage::Rescue, Stage::Rest);
+        turn.or_else(|| self.first_in(now, Stage::Survey, Stage::Survey))
     }
 
     /// The first entry of these stages that can start. It parks those of delayed databases.
@@ -422,7 +424,9 @@ impl Scheduler {
         (table.need, table.parts, table.turns) = (need, 1, table.turns + 1);
         let since = *table.obstructed.get_or_insert(now);
         let (look, turns) = (budget.next_look(now, since, table.setbacks), table.turns);
-        let is_untold = need.is_left() && !table.is_told;
+        // A busy table is due at every look, and would never get to say that it is held back.
+        let is_repeat = outcome.is_some() && turns > 1 && matches!(before, Need::Horizon(_));
+        let is_untold = need.is_left() && !table.is_told && !is_repeat;
         let database = &mut self.databases[claim.database];
         database.owes_close |= outcome.is_some_and(|outcome| outcome != Outcome::Blocked);
         let has_open_heaps = database.open != [0; 3];
@@ -431,6 +435,7 @@ impl Scheduler {
                 self.requeue(at, Stage::Parent)
             }
             Need::Pass => self.requeue(at, Stage::Again),
+            Need::Time | Need::Turn if stage == Stage::Old => self.go_first(at),
             // The time that an old table has left over is not for bloat.
             Need::Time | Need::Turn if claim.class() < 2 => self.requeue(at, Stage::Old),
             Need::Time | Need::Turn => self.requeue(at, Stage::Rest),
@@ -448,9 +453,16 @@ impl Scheduler {
     }
 
     fn requeue(&mut self, table: usize, stage: Stage) {
-        // One database after the other, which takes few connections.
-        let place = if stage == Stage::Old { 0 } else { self.tables[table].claim.database as u64 };
+        self.places += 1;
+        // The young go one database after the other, which takes few connections.
+        let database = self.tables[table].claim.database as u64;
+        let place = if stage == Stage::Old { self.places } else { database };
         self.put_back((stage, place, Action::Turn { table }));
+    }
+
+    /// For a table that has come before the other old ones, and still does.
+    fn go_first(&mut self, table: usize) {
+        self.put_back((Stage::Old, 0, Action::Turn { table }));
     }
 
     fn wait(&mut self, table: usize, until: Option<Duration>) {
@@ -483,7 +495,11 @@ impl Scheduler {
             self.alarms.pop_first();
             let claim = self.tables[table].claim;
             self.databases[claim.database].open[claim.class()] += u32::from(!claim.is_parent);
-            self.requeue(table, if claim.class() < 2 { Stage::Old } else { Stage::Again });
+            match claim.class() {
+                0 => self.go_first(table),
+                1 => self.requeue(table, Stage::Old),
+                _ => self.requeue(table, Stage::Again),
+            }
         }
         for &at in &self.delayed {
             if matches!(self.databases[at].access, Access::Delayed { retry_at, .. } if retry_at <= now)

@@ -118,3 +118,20 @@ fn a_deadline_at_a_pinned_leaf_blames_the_pin() {
     let reason = report.text("reason");
     assert!(reason.contains("t_pkey is pinned") && !reason.contains("does not fit"), "{reason}");
 }
+
+#[test]
+fn a_table_that_was_locked_during_the_survey_is_judged_at_its_turn() {
+    let (_cluster, db) = bloated(&[], &["held", "first"]);
+    db.run("VACUUM ANALYZE held");
+    let (_snapshot, locker) = (db.old_snapshot(), db.another());
+    db.run("DELETE FROM held");
+    locker.run("BEGIN; LOCK held");
+    let pause = db.pause_at("planned");
+    let job = db.spawn("CALL vacuum_ext.maintain(tables => '{public.*}')");
+    pause.reached();
+    locker.run("COMMIT");
+    pause.release();
+    job.rows();
+    assert_eq!(last_run(&db), ["first done", "held blocked"]);
+    assert_eq!(last_job(&db).text("outcome"), "incomplete");
+}

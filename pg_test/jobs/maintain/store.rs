@@ -152,3 +152,31 @@ fn new_history_has_a_bound_in_bytes_and_every_heap_keeps_its_newest() {
     assert!((28..=32).contains(&kept.int("megabytes")), "{kept:?}");
     assert_eq!((kept.int("old"), kept.int("newest")), (600 * 2, 600 * 40));
 }
+
+#[test]
+fn a_parent_and_its_own_heap_keep_what_the_other_has_learnt() {
+    let (cluster, db) = with_app();
+    let app = cluster.connect_to("app", "postgres");
+    app.run("CREATE TABLE child () INHERITS (t)");
+    while last_block(&db) == 0 {
+        db.run(&format!("{IN_APP}{WINDOW}"));
+    }
+    db.run(&format!("{IN_APP})"));
+    let state = db.row(&format!(
+        "SELECT state ->> 'pass' AS pass, state ->> 'family_rows' AS rows FROM vacuum_ext.state_rows
+         WHERE datid = 77777 AND relid = {}",
+        app.class("t", "oid")
+    ));
+    assert_eq!((state.get("pass"), state.get("rows")), (None, Some("6400")));
+}
+
+#[test]
+fn two_workers_record_the_turns_of_one_table_in_order() {
+    let names = Vec::from_iter((0..30).map(|n| format!("t{n}")));
+    let (_cluster, db) = bloated(&[], &Vec::from_iter(names.iter().map(String::as_str)));
+    let _holder = db.old_snapshot();
+    names.iter().for_each(|table| db.run(&format!("DELETE FROM {table}")));
+    db.run("CALL vacuum_ext.maintain(tables => '{public.*}', jobs => 2)");
+    let stories = "SELECT string_agg(outcome, ' ' ORDER BY number) FROM vacuum_ext.history_rows GROUP BY relid";
+    assert_eq!(db.column(stories), ["done blocked"; 30]);
+}

@@ -114,7 +114,8 @@ fn write_index_statistics(heap: &VacuumHeap, plan: &Plan, totals: &RunTotals) {
     for ((index, _), result) in plan.indexes.iter().zip(&totals.indexes) {
         if let Some(stats) = result.stats.filter(|stats| !stats.estimated_count) {
             let size = Size { pages: stats.num_pages, rows: stats.num_index_tuples };
-            relstats::write_index(heap, index, size, plan.options.lock_wait);
+            let Options { lock_wait, owns_transaction, .. } = plan.options;
+            relstats::write_index(heap, index, size, lock_wait, owns_transaction);
         }
     }
 }

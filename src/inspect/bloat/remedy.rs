@@ -12,8 +12,6 @@ use model::inspect::bloat::waste::{Bar, Stuck};
 
 const TRUNCATES: &str = "this overrides vacuum_truncate = false: the brief exclusive lock for \
                          truncating can cancel queries on a standby";
-/// An index with fewer scans than this has hardly been the arbiter of an `ON CONFLICT`.
-const SCANS_OF_AN_ARBITER: u64 = 100;
 
 pub struct Remedy {
     pub statement: String,
@@ -85,8 +83,7 @@ impl Table {
             && (index.is_deferrable() || is_arbiter || self.may_be_subscribed)
         {
             Rebuilding::OnlyByShrink
-        } else if !heap.class.is_toast && index.is_unique() && index.scans() >= SCANS_OF_AN_ARBITER
-        {
+        } else if !heap.class.is_toast && index.is_unique() {
             Rebuilding::BetterByShrink
         } else {
             Rebuilding::Concurrently

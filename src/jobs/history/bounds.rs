@@ -45,7 +45,8 @@ fn forget_dropped_heaps(log: &Log, keep: usize) {
 /// Every heap keeps as many of its newest rows as there is room for, so a busy one pushes out its
 /// own. Rows from before 0.3.0, which have no role, neither count nor go.
 pub fn limit_history(store: &Store, run_id: i64, added: u64) {
-    if added == 0 || store.history.bytes() < MOST_BYTES {
+    // The processes of a job would give their counts the same key, so one counts at a time.
+    if added == 0 || store.history.bytes() < MOST_BYTES || !store.history.try_claim() {
         return;
     }
     let before = store.state.newest(BYTES_WRITTEN, |entry| entry.json::<u64>("state")).flatten();

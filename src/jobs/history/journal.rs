@@ -150,6 +150,10 @@ impl Journal {
         self.write_if_due();
     }
 
+    pub fn has_states(&self) -> bool {
+        !self.states.is_empty()
+    }
+
     pub fn write_if_due(&mut self) {
         // In the caller's transaction, the XID that a write takes would outlast the other heaps.
         if self.transactions != Transactions::Callers && self.written_at.elapsed() >= BATCH_TIME {

@@ -50,6 +50,10 @@ impl States {
         self.0.get(&heap.oid()).map(|memory| memory.past(file)).unwrap_or_default()
     }
 
+    pub fn next_block(&self, heap: Oid) -> Option<model::Block> {
+        self.0.get(&heap)?.next_block()
+    }
+
     pub fn take(&mut self, heap: Oid) -> Memory {
         self.0.remove(&heap).unwrap_or_default()
     }

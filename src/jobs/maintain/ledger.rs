@@ -35,8 +35,9 @@ pub struct Account {
     pub wal_bytes: u64,
     /// Why a task could last not be done there.
     pub obstacle: String,
-    /// What the job's store has of its heaps.
+    /// Of the heaps that have a task to come: first from the job's store, then from the last task.
     states: States,
+    parents: HashSet<Oid>,
 }
 
 pub struct Ledger {
@@ -111,7 +112,9 @@ impl Ledger {
                 Task::Survey(account.batches[batch as usize].iter().map(with_state).collect())
             }
             Action::Turn { table } => {
-                Task::Turn(self.dues[table].clone().into(), self.scheduler.turn(table, now))
+                let due = &self.dues[table];
+                let memory = account.states.0.get(&due.target.oid).cloned().map(Box::new);
+                Task::Turn(due.clone().into(), self.scheduler.turn(table, now), memory)
             }
             Action::Close { .. } => Task::Close,
         }
@@ -123,9 +126,8 @@ impl Ledger {
         account.wal_bytes += reply.wal_bytes;
         self.failures.extend(reply.failure.map(|failure| database.attribute(failure)));
         let found = Vec::from_iter(reply.found.into_iter().map(|(claim, mut due)| {
-            if due.is_parent {
-                due.memory = account.states.0.get(&due.target.oid).cloned().map(Box::new);
-            }
+            account.parents.extend(due.is_parent.then_some(due.target.oid));
+            due.has_twin = account.parents.contains(&due.target.oid);
             self.dues.push(due);
             Claim {
                 database: at,
@@ -147,12 +149,17 @@ impl Ledger {
             }
             (Action::Survey { batch, .. }, ..) => {
                 let heaps = &mut account.batches[batch as usize];
-                heaps
-                    .drain(..heaps.len() - reply.unseen)
-                    .for_each(|heap| _ = account.states.take(heap.oid));
+                let seen = heaps.drain(..heaps.len() - reply.unseen);
+                seen.for_each(|heap| _ = account.states.take(heap.oid));
+                let has_turn = |oid: Oid| found.iter().any(|claim| claim.oid == oid.to_u32());
+                let memories = reply.memories.into_iter();
+                let wanted = |(oid, _): &(Oid, _)| has_turn(*oid) || account.parents.contains(oid);
+                account.states.0.extend(memories.filter(wanted));
                 Event::Surveyed { found, is_whole: reply.unseen == 0 }
             }
             (Action::Turn { table }, _, Some((turned, due))) => {
+                account.states.take(self.dues[table].target.oid);
+                account.states.0.extend(reply.memories);
                 due.into_iter().for_each(|due| self.dues[table] = *due);
                 Event::Turned(turned)
             }
@@ -210,7 +217,7 @@ impl Ledger {
                 _ if self.scheduler.databases[table.claim.database].is_left => continue,
                 _ => (Outcome::NotReached, TOO_LATE.into()),
             };
-            let next_block = due.memory.as_ref().and_then(|memory| memory.next_block());
+            let next_block = self.accounts[table.claim.database].states.next_block(due.target.oid);
             reports[table.claim.database]
                 .push((at, Report { outcome, reason, next_block, ..Report::default() }));
         }

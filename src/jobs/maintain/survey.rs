@@ -68,6 +68,9 @@ pub fn survey(context: &mut Context, heaps: Vec<(Target, Option<Memory>)>) {
             if budget.hurries(orders.started.elapsed()) { GLANCE_PAGES } else { SAMPLE_PAGES };
         let mut memory = states.take(target.oid);
         let Some((advice, finding)) = judge(context, target, &mut memory, pages) else { continue };
+        if !memory.is_empty() {
+            context.hand_on(target.oid, &memory);
+        }
         let has_work = finding.is_due || finding.changes.staleness != Staleness::Fresh;
         let Some(names) =
             (has_work || finding.hold.is_some()).then(|| journal::names(target)).flatten()
@@ -87,11 +90,12 @@ pub fn survey(context: &mut Context, heaps: Vec<(Target, Option<Memory>)>) {
         };
         let reason = claim.hold.map_or("The job did not get through it.".into(), |_| advice.reason);
         let overdue = Some(finding.age).filter(|age| age.is_held || age.can_advance);
-        let memory = (!memory.is_empty()).then(|| memory.into());
-        context.reply.found.push((
-            claim,
-            Due { target, names, finding, memory, reason, overdue, ..Due::default() },
-        ));
+        let due = Due { target, names, finding, reason, overdue, ..Due::default() };
+        context.reply.found.push((claim, due));
+    }
+    // Another process may have their turns, and its records must come after these.
+    if context.journal.has_states() {
+        context.journal.write();
     }
 }
 
@@ -108,6 +112,7 @@ pub fn judge(
         let mut advisor =
             Advisor::new(&request.options, Sampling { pages: Some(pages), seed: None }, &past);
         advisor.counts_changes = analyzes != Some(false);
+        advisor.glances_after = Some(Xid(first_xid));
         advisor.advise(target).or_else(|| advisor.advise_unreadable(target))
     };
     // The whole sample is much of a medium table's vacuum, and only a "no" needs it.
@@ -137,6 +142,6 @@ pub fn judge(
     });
     let is_due = advice.strategy.is_some() || memory.next_block().is_some();
     let Advice { changes, age, ref blocked_by, .. } = advice;
-    let finding = Finding { is_due, changes, age, hold, blocked_by: blocked_by.clone(), visits };
-    Some((advice, finding))
+    let (was_seen, blocked_by) = (advice.work.is_some(), blocked_by.clone());
+    Some((advice, Finding { is_due, was_seen, changes, age, hold, blocked_by, visits }))
 }

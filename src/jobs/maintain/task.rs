@@ -10,6 +10,7 @@ use crate::pg::process::lock::Wait;
 use crate::pg::process::pointer_free::pointer_free;
 use crate::pg::runtime::error::Error;
 use crate::pg::runtime::settings;
+use crate::pg::sql::store;
 use model::Block;
 use model::policy::aging::Age;
 use model::policy::memory::Memory;
@@ -58,6 +59,12 @@ pub struct Context {
     pub reply: Reply,
 }
 
+impl Context {
+    pub fn hand_on(&mut self, heap: Oid, memory: &Memory) {
+        self.reply.memories.push((heap, memory.exported(store::origin())));
+    }
+}
+
 /// A worker's first message.
 #[derive(Clone, Default, Deserialize, Serialize)]
 pub struct Greeting {
@@ -81,7 +88,7 @@ pub enum Task {
     },
     /// Each with that state.
     Survey(Vec<(Target, Option<Memory>)>),
-    Turn(Box<Due>, Turn),
+    Turn(Box<Due>, Turn, Option<Box<Memory>>),
     Close,
 }
 
@@ -92,7 +99,8 @@ pub struct Due {
     pub names: Names,
     pub is_parent: bool,
     pub finding: Finding,
-    pub memory: Option<Box<Memory>>,
+    /// It is a parent, or the heap of one. The turns of the two share one state.
+    pub has_twin: bool,
     /// The page whose pin has stopped its last turn.
     pub pin: Option<(Oid, Block)>,
     /// Why it is left, if it is, and what to do about a failure.
@@ -106,6 +114,8 @@ pub struct Due {
 #[derive(Clone, Default, Deserialize, Serialize)]
 pub struct Finding {
     pub is_due: bool,
+    /// Otherwise it is due only because its pages could not be read.
+    pub was_seen: bool,
     pub changes: Changes,
     pub age: Age,
     /// With the horizon that is held, and a clause that names the holder and the remedy.
@@ -120,6 +130,8 @@ pub struct Reply {
     /// With the `run_id` in that database, and the known heaps that have been dropped.
     pub selected: Option<(Selected, Option<i64>, Vec<Oid>)>,
     pub found: Vec<(Claim, Due)>,
+    /// What the next task on each of these heaps is to be given.
+    pub memories: Vec<(Oid, Memory)>,
     /// How many of a survey's heaps the time was too short to look at.
     pub unseen: usize,
     /// The table comes back if there is more to it than that it is done.

@@ -1,6 +1,6 @@
 //! One table's turn: see whether it still needs anything, vacuum it, analyze it, and say what is left.
 
-use super::task::{Context, Due};
+use super::task::{Context, Due, Finding};
 use super::{OWN, survey};
 use crate::engine::report::Report;
 use crate::inspect::blockers::Purpose;
@@ -44,14 +44,18 @@ fn looked(need: Need) -> Turned {
 }
 
 /// A cancel or a timeout is recorded and raised again.
-pub fn take(context: &mut Context, mut due: Due, turn: Turn) {
-    let memory = due.memory.take().map(|memory| *memory).unwrap_or_default();
+pub fn take(context: &mut Context, due: Due, turn: Turn, memory: Option<Box<Memory>>) {
+    let memory = memory.map(|memory| memory.imported(store::origin())).unwrap_or_default();
     let mut table = Table { context, due, memory, turn };
     let turned = table.take_turn();
-    let Table { mut due, memory, .. } = table;
-    due.memory = Some(memory.into());
-    let due = (turned.need != Need::Nothing || due.is_parent).then(|| due.into());
-    context.reply.turned = Some((turned, due));
+    let Table { due, memory, .. } = table;
+    let goes_on = turned.need != Need::Nothing || due.has_twin;
+    if goes_on {
+        // Another process may have the next turn, and its records must come after these.
+        context.journal.write();
+        context.hand_on(due.target.oid, &memory);
+    }
+    context.reply.turned = Some((turned, goes_on.then(|| due.into())));
 }
 
 impl Table<'_> {
@@ -64,10 +68,9 @@ impl Table<'_> {
             return self.stay(need);
         }
         // Hours may have passed, and somebody else may have done the work.
-        let is_plain = is_first && self.due.finding.is_due && self.due.finding.hold.is_none();
-        if !is_plain
-            || self.due.finding.visits != in_scratch_memory(|| staleness::visits(target.oid))
-        {
+        let Finding { is_due, was_seen, ref hold, visits, .. } = self.due.finding;
+        let is_plain = is_first && is_due && was_seen && hold.is_none();
+        if !is_plain || visits != in_scratch_memory(|| staleness::visits(target.oid)) {
             let mut states = OWN.each(|| States::of([target.oid]));
             states.offer(target.oid, std::mem::take(&mut self.memory));
             self.memory = states.take(target.oid);
@@ -317,7 +320,7 @@ impl Table<'_> {
             }
             Undone::Stopped(Stop::Deadline) => Outcome::NotReached,
             Undone::Stopped(stop) => stop.outcome(),
-            Undone::NoXid => return None,
+            Undone::NoXid => return Some(looked(why.need())),
         };
         self.record(&report);
         Some(Turned { outcome: Some(report.outcome), need: why.need() })

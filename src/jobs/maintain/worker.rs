@@ -41,7 +41,7 @@ pub fn perform(context: &mut Context, task: Task) -> Reply {
             survey::select(context, &selection, job_id, next_heap, &known)
         }
         Task::Survey(heaps) => survey::survey(context, heaps),
-        Task::Turn(due, turn) => turn::take(context, *due, turn),
+        Task::Turn(due, turn, memory) => turn::take(context, *due, turn, memory),
         Task::Close => update_database_horizon(&context.orders),
     }
     take_reply(context)

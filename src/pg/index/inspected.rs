@@ -57,11 +57,6 @@ impl Inspected {
             || (compat::APPLIES_BY_ANY_INDEX && is_plain_key)
     }
 
-    /// `idx_scan`. Each row of an `INSERT ... ON CONFLICT` counts.
-    pub fn scans(&self) -> u64 {
-        self.counters().numscans as u64
-    }
-
     /// Its constraint is `DEFERRABLE`.
     pub fn is_deferrable(&self) -> bool {
         !self.has(|index| index.indimmediate)

@@ -13,17 +13,17 @@ use pgrx::pg_sys;
 
 /// Returns whether `relfrozenxid` moved. Not for parallel mode.
 pub fn write(heap: &VacuumHeap, new: &Statistics, wait: Wait) -> bool {
-    write_row(heap, new, wait)
+    write_row(heap, new, wait, new.has_index.is_some())
 }
 
-/// For one of the heap's indexes.
-pub fn write_index(heap: &VacuumHeap, index: &Index, size: Size, wait: Wait) {
+/// For one of the heap's indexes. `keeps_lock` if the heap's lock stays until the commit.
+pub fn write_index(heap: &VacuumHeap, index: &Index, size: Size, wait: Wait, keeps_lock: bool) {
     assert!(heap.has_index(index.oid()));
     let new = Statistics { size, map: Counts::default(), has_index: None, horizon: None };
-    write_row(index, &new, wait);
+    write_row(index, &new, wait, keeps_lock);
 }
 
-fn write_row(relation: &Relation, new: &Statistics, wait: Wait) -> bool {
+fn write_row(relation: &Relation, new: &Statistics, wait: Wait, keeps_lock: bool) -> bool {
     let facts = || {
         let form = relation.form();
         (form.relpages, form.reltuples, form.relallvisible, catalog::frozen_horizon(&form))
@@ -34,7 +34,7 @@ fn write_row(relation: &Relation, new: &Statistics, wait: Wait) -> bool {
     let advanced = wait.bound(Pace::Brisk, write);
     // SAFETY: before 15.16 and its contemporaries, our own cache sees the row only after this.
     unsafe { pg_sys::CommandCounterIncrement() };
-    if new.has_index.is_none() && facts() != before {
+    if !keeps_lock && facts() != before {
         announce(relation);
     }
     advanced

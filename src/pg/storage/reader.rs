@@ -3,14 +3,14 @@
 use super::buffer::{Pinned, Ring, Source};
 use crate::pg::compat::ReadAhead;
 use model::Block;
-use std::marker::PhantomData;
 use std::slice::Iter;
 
 /// Pins the given blocks one after the other.
 pub struct Reader<'a, Access> {
-    ahead: ReadAhead<'a>,
+    /// A lone block has nothing to be read ahead of, and an I/O worker would only delay it.
+    lone: Option<Pinned<Access>>,
+    ahead: Option<ReadAhead<'a>>,
     blocks: Iter<'a, Block>,
-    access: PhantomData<Access>,
 }
 
 impl<'a, Access> Reader<'a, Access> {
@@ -19,9 +19,10 @@ impl<'a, Access> Reader<'a, Access> {
         ring: &'a Ring,
         blocks: &'a [Block],
     ) -> Self {
+        let lone = (blocks.len() == 1).then(|| Pinned::read(source, blocks[0], ring));
         // SAFETY: the relation and the ring are borrowed for as long as the reader lives.
-        let ahead = unsafe { ReadAhead::new(source.relation().raw(), ring.raw(), blocks) };
-        Self { ahead, blocks: blocks.iter(), access: PhantomData }
+        let start = || unsafe { ReadAhead::new(source.relation().raw(), ring.raw(), blocks) };
+        Self { lone, ahead: (blocks.len() > 1).then(start), blocks: blocks.iter() }
     }
 }
 
@@ -29,8 +30,9 @@ impl<Access> Iterator for Reader<'_, Access> {
     type Item = Pinned<Access>;
 
     fn next(&mut self) -> Option<Self::Item> {
+        let Some(ahead) = &mut self.ahead else { return self.lone.take() };
         let block = *self.blocks.next()?;
         // SAFETY: there is one pinned buffer for each block, in order.
-        Some(unsafe { Pinned::adopt(self.ahead.pin_next(), block) })
+        Some(unsafe { Pinned::adopt(ahead.pin_next(), block) })
     }
 }

@@ -155,6 +155,11 @@ impl Log {
         parts.map(|part| u64::from(part.pages()) * u64::from(pg_sys::BLCKSZ)).sum()
     }
 
+    /// False if another transaction has. It keeps nobody from reading or writing.
+    pub fn try_claim(&self) -> bool {
+        super::try_claim(&self.key.class)
+    }
+
     fn in_database(&self, database: Oid) -> Vec<ScanKeyData> {
         Vec::from_iter(self.database.map(|column| is_oid(column, database)))
     }
