@@ -2,7 +2,7 @@
 
 use super::databases::add_databases;
 use super::{bloated, last_job};
-use crate::support::{BLOATED, Cluster, Session};
+use crate::support::{BLOATED, Cluster, Session, wait_for};
 
 const IN_APP: &str = "CALL vacuum_ext.maintain(tables => '{t}', databases => '{app}'";
 const WINDOW: &str =
@@ -52,14 +52,19 @@ fn a_table_in_a_database_without_the_extension_is_resumed_and_has_a_history() {
 fn a_database_that_is_made_anew_with_its_old_oid_inherits_no_evidence() {
     let (cluster, db) = with_app();
     db.run("SET vacuum_freeze_min_age = 0");
-    while last_block(&db) == 0 {
-        db.run(&format!("{IN_APP}{WINDOW}"));
-    }
+    do_a_part(&db);
     db.run("DROP DATABASE app; CREATE DATABASE app TEMPLATE original OID 77777");
     db.run(&format!("{IN_APP})"));
     let app = cluster.connect_to("app", "postgres");
     assert_eq!(app.stored("t"), 6400);
     app.assert_sound("t");
+}
+
+fn do_a_part(db: &Session) {
+    wait_for("a window that moves the position", || {
+        db.run(&format!("{IN_APP}{WINDOW}"));
+        (last_block(db) > 0).then_some(())
+    });
 }
 
 fn last_block(db: &Session) -> i64 {
@@ -71,9 +76,7 @@ fn of_two_positions_the_newer_counts() {
     let (cluster, db) = with_app();
     let app = cluster.connect_to("app", "postgres");
     app.run("CREATE EXTENSION vacuum_ext; SET vacuum_freeze_table_age = 0");
-    while last_block(&db) == 0 {
-        db.run(&format!("{IN_APP}{WINDOW}"));
-    }
+    do_a_part(&db);
     while last_block(&app) == last_block(&db) {
         app.run(&format!("CALL vacuum_ext.maintain(tables => '{{t}}'{WINDOW}"));
     }
@@ -158,9 +161,7 @@ fn a_parent_and_its_own_heap_keep_what_the_other_has_learnt() {
     let (cluster, db) = with_app();
     let app = cluster.connect_to("app", "postgres");
     app.run("CREATE TABLE child () INHERITS (t)");
-    while last_block(&db) == 0 {
-        db.run(&format!("{IN_APP}{WINDOW}"));
-    }
+    do_a_part(&db);
     db.run(&format!("{IN_APP})"));
     let state = db.row(&format!(
         "SELECT state ->> 'pass' AS pass, state ->> 'family_rows' AS rows FROM vacuum_ext.state_rows
