@@ -80,6 +80,10 @@ fn every_example_runs() {
             }
             println!("{path}:\n{example}");
             db.run(&example);
+            // Its runs would take the tables from the next examples.
+            if example.contains("vacuum_ext.start(") {
+                db.run("SELECT vacuum_ext.stop()");
+            }
             ran += 1;
         }
     }

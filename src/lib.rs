@@ -19,6 +19,7 @@ fn load() {
     pg::process::server::check_version();
     pg::runtime::settings::define();
     pg::sql::hook::install(api::intercept::begin);
+    pg::process::background::launcher::register_if_preloaded();
 }
 
 /// What pgrx's test runner asks of a crate that has `#[pg_test]`s.

@@ -69,6 +69,8 @@ fn nothing_on_the_callers_search_path_is_picked_up() {
     admin.run(&format!(
         "{BLOATED}; CREATE ROLE owner LOGIN; ALTER TABLE t OWNER TO owner;
          GRANT CREATE ON DATABASE postgres TO owner; SELECT pg_stat_force_next_flush();
+         GRANT EXECUTE ON FUNCTION vacuum_ext.databases TO owner;
+         SELECT vacuum_ext.start(); SELECT vacuum_ext.stop();
          SELECT pg_create_physical_replication_slot('slot', true)"
     ));
     let db = cluster.connect_to("postgres", "owner");
@@ -113,7 +115,7 @@ fn a_role_with_no_rights_changes_nothing_and_learns_nothing_of_a_table() {
     let before = admin.fingerprint("secret");
     let db = cluster.connect_to("postgres", "stranger");
     for (sql, on_table) in every_use(&admin) {
-        if on_table {
+        if on_table || sql.contains(".start(") || sql.contains(".resume(") {
             db.refuses(&sql.replace("public.t", "secret"), "42501");
         } else {
             let rows = format!("{:?}", db.rows(&sql));

@@ -1,6 +1,7 @@
 //! What spans heaps and transactions.
 
 mod history;
+mod launcher;
 mod maintain;
 mod relations;
 pub mod shrink;

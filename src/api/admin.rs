@@ -1,5 +1,6 @@
 //! `reset_history`, and what the update scripts need of the library.
 
+use crate::jobs::history::state;
 use crate::pg::catalog::extension;
 use crate::pg::sql::call::{Call, sql_function};
 use crate::pg::sql::store;
@@ -8,7 +9,7 @@ sql_function!("vacuum_ext_reset_history", reset_history);
 sql_function!("vacuum_ext_run_outside_script", run_outside_script);
 
 fn reset_history(_: &Call) {
-    store::reset();
+    store::reset(state::CHARTER);
 }
 
 fn run_outside_script(call: &Call) {

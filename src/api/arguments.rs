@@ -18,6 +18,7 @@ use std::time::{Duration, Instant};
 
 /// The server's own limits for the settings of the same names.
 pub const WORKERS: RangeInclusive<i32> = 0..=1024;
+const JOBS: RangeInclusive<i32> = 1..=1024;
 const COST_DELAY_MS: RangeInclusive<f64> = 0.0..=100.0;
 const COST_LIMIT: RangeInclusive<i32> = 1..=10_000;
 const WORK_MEM_KB: RangeInclusive<i32> = 64..=i32::MAX;
@@ -94,10 +95,8 @@ pub fn pace(call: &Call) -> Options {
         workers: call.int("workers").map(|n| within("workers", n, WORKERS) as u32),
         verbose: call.bool("verbose").unwrap_or(false),
         yield_to_locks: call.bool("yield_to_locks").unwrap_or(false),
-        cost_delay_ms: call
-            .float("cost_delay_ms")
-            .map(|ms| within("cost_delay_ms", ms, COST_DELAY_MS)),
-        cost_limit: call.int("cost_limit").map(|n| within("cost_limit", n, COST_LIMIT) as u32),
+        cost_delay_ms: cost_delay_ms(call),
+        cost_limit: cost_limit(call, "cost_limit"),
         cost_mode: choice(
             call,
             "cost_mode",
@@ -157,10 +156,25 @@ fn size(call: &Call, name: &str, range: RangeInclusive<i32>, zero_is_off: bool) 
 
 /// `max_wal_rate` and `max_standby_lag`.
 pub fn wal_limits(call: &Call) -> WalLimits {
-    let bytes = |name: &str, range| {
-        size(call, name, range, false).map(|kilobytes| u64::from(kilobytes) * 1024)
-    };
-    WalLimits::begin(bytes("max_wal_rate", WAL_RATE_KB), bytes("max_standby_lag", STANDBY_LAG_KB))
+    let [rate, lag] = wal_bytes(call);
+    WalLimits::begin(rate, lag)
+}
+
+pub fn wal_bytes(call: &Call) -> [Option<u64>; 2] {
+    [("max_wal_rate", WAL_RATE_KB), ("max_standby_lag", STANDBY_LAG_KB)]
+        .map(|(name, range)| size(call, name, range, false).map(|size| u64::from(size) * 1024))
+}
+
+pub fn cost_delay_ms(call: &Call) -> Option<f64> {
+    call.float("cost_delay_ms").map(|ms| within("cost_delay_ms", ms, COST_DELAY_MS))
+}
+
+pub fn cost_limit(call: &Call, name: &str) -> Option<u32> {
+    call.int(name).map(|limit| within(name, limit, COST_LIMIT) as u32)
+}
+
+pub fn jobs(call: &Call) -> Option<u32> {
+    call.int("jobs").map(|jobs| within("jobs", jobs, JOBS) as u32)
 }
 
 fn deadline(call: &Call) -> Option<Instant> {

@@ -1,6 +1,6 @@
 //! The procedure `maintain`, and the functions that go with it.
 
-use super::arguments::{choice, common_request, replaces_autovacuum, within};
+use super::arguments::{choice, common_request, jobs, replaces_autovacuum};
 use super::vacuum::permit_to_commit;
 use crate::inspect::selection::databases::Databases;
 use crate::inspect::selection::tables::Selection;
@@ -12,10 +12,7 @@ use crate::pg::process::lock::Wait;
 use crate::pg::runtime::error::{Code, Error};
 use crate::pg::runtime::transaction::Transactions;
 use crate::pg::sql::call::{Call, sql_function};
-use std::ops::RangeInclusive;
 use std::time::Duration;
-
-const JOBS: RangeInclusive<i32> = 1..=1024;
 
 sql_function!("vacuum_ext_maintain", maintain);
 sql_function!("vacuum_ext_databases", databases);
@@ -39,7 +36,7 @@ fn maintain(call: &Call) {
         request.options.least_truncation = upkeep::LEAST_UNATTENDED_TRUNCATION;
     }
     let selection = Selection::new(call.texts("tables"), call.texts("exclude"));
-    let jobs = call.int("jobs").map_or(1, |jobs| within("jobs", jobs, JOBS) as u32);
+    let jobs = jobs(call).unwrap_or(1);
     let levels =
         [("error", FailOn::Error), ("danger", FailOn::Danger), ("incomplete", FailOn::Incomplete)];
     let fail_on = choice(call, "fail_on", &levels);

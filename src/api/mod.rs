@@ -4,6 +4,7 @@ mod admin;
 mod arguments;
 mod inspect;
 pub mod intercept;
+mod launcher;
 mod maintain;
 mod space;
 mod vacuum;
@@ -14,3 +15,4 @@ pgrx::extension_sql_file!("../../sql/history.sql", name = "history", requires = 
 pgrx::extension_sql_file!("../../sql/progress.sql", name = "progress", requires = ["vacuum"]);
 pgrx::extension_sql_file!("../../sql/maintain.sql", name = "maintain", requires = ["history"]);
 pgrx::extension_sql_file!("../../sql/space.sql", name = "space", requires = ["vacuum"]);
+pgrx::extension_sql_file!("../../sql/launcher.sql", name = "launcher", requires = ["maintain"]);

@@ -8,7 +8,7 @@ use model::Block;
 use model::layout::xid::Horizon;
 use model::policy::aging::OwnAges;
 use model::policy::strategy::{IndexCleanup, Strategy};
-use model::policy::throttle::{Mode, Rate};
+use model::policy::throttle::{Mode, Rate, Sharing};
 use std::time::Instant;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -47,6 +47,7 @@ pub struct Options {
     pub cost_delay_ms: Option<f64>,
     pub cost_limit: Option<u32>,
     pub cost_mode: Mode,
+    pub sharing: Sharing,
     pub wal_limits: WalLimits,
     pub hints: Hints,
     /// For any lock: the table's, an index's, or that of a catalog row. `AtMost` covers pins too.
@@ -91,6 +92,7 @@ pointer_free!(Options {
     cost_delay_ms,
     cost_limit,
     cost_mode,
+    sharing,
     wal_limits,
     hints,
     lock_wait,

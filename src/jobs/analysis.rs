@@ -86,7 +86,13 @@ pub fn analyze_here(oid: Oid, request: &Request) -> Result<(), Undone> {
         }
         let ring = Ring::new(options.ring_share_kb(&server, 1));
         let rate = options.rate(&server).share(commons::get().jobs()).as_settings();
-        analyze::run(oid, options.verbose, options.lock_wait, rate, &ring);
+        let analyze = || analyze::run(oid, options.verbose, options.lock_wait, rate, &ring);
+        // Before 17, a database's owner could choose the functions that its expressions call.
+        if request.is_job {
+            security::with_safe_path(analyze)
+        } else {
+            analyze()
+        }
         Ok(())
     };
     // A stop needs a subtransaction, and `ANALYZE` would give that an XID.

@@ -4,6 +4,7 @@ mod analysis;
 mod autovacuum;
 pub mod heap;
 pub mod history;
+pub mod launcher;
 pub mod maintain;
 pub mod messages;
 pub mod request;

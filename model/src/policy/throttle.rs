@@ -15,6 +15,18 @@ pub enum Mode {
     Divided,
 }
 
+/// With whom a run shares its rate.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Sharing {
+    /// The other tables of its call.
+    #[default]
+    Call,
+    /// The launcher's other runs. That rate can change at any time.
+    Launcher,
+    /// Nobody, as under autovacuum for a table with a throttle of its own.
+    Alone,
+}
+
 /// Sleep `delay_ms` for every `limit` units of cost.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Rate {

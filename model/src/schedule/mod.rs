@@ -4,6 +4,7 @@
 
 pub mod autovacuum;
 pub mod budget;
+pub mod launcher;
 pub mod order;
 pub mod outcome;
 #[cfg(test)]

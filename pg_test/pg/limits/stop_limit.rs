@@ -14,9 +14,13 @@ struct Refusing(Cluster);
 
 impl Refusing {
     fn start() -> Refusing {
+        Self::after("SELECT")
+    }
+
+    fn after(statement: &str) -> Refusing {
         let mut cluster = Cluster::start();
         let db = cluster.connect();
-        db.run(&format!("ALTER DATABASE template0 ALLOW_CONNECTIONS true; {BLOATED}"));
+        db.run(&format!("ALTER DATABASE template0 ALLOW_CONNECTIONS true; {BLOATED}; {statement}"));
         cluster.stop();
         output(cluster.tool("pg_resetwal").args(["-x", &NEXT_XID.to_string()]).arg(cluster.data()));
         // Autovacuum would come to the rescue first. Every process but our clients waits instead.
@@ -110,4 +114,15 @@ fn one_job_rescues_every_database() {
     server.assert_rescued();
     let alerts = "SELECT count(*) FROM vacuum_ext.health() WHERE severity <> 'ok'";
     assert_eq!(server.answer(alerts), "0\n");
+}
+
+#[test]
+fn the_launcher_rescues_every_database() {
+    let server = Refusing::after("SELECT vacuum_ext.start()");
+    server.let_workers_start();
+    server.answer("SELECT vacuum_ext.resume()");
+    let behind =
+        format!("SELECT count(*) FROM pg_database WHERE datfrozenxid::text::int8 < {NEXT_XID}");
+    wait_for("the rescue", || (server.answer(&behind) == "0\n").then_some(()));
+    server.assert_rescued();
 }

@@ -31,7 +31,7 @@ pub struct Monitor<'a> {
     progress: &'a Progress,
     /// See `RunTotals`.
     round_ms: &'a Cell<f64>,
-    watch: &'a Watch,
+    pub watch: &'a Watch,
     step: Cell<Step>,
     step_began: Cell<Instant>,
     /// The index that the leader itself is at.

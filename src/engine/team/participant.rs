@@ -7,9 +7,9 @@ use crate::pg::heap::VacuumHeap;
 use crate::pg::index::Index;
 use crate::pg::process::throttle::{Throttle, commons};
 use crate::pg::process::usage::Usage;
-use crate::pg::stats::aging;
+use crate::pg::stats::{aging, autovacuum};
 use crate::pg::storage::buffer::{Pinned, Ring, Source};
-use model::policy::throttle::Mode;
+use model::policy::throttle::{Mode, Sharing};
 use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
@@ -88,13 +88,16 @@ impl<'a> Participant<'a> {
         if self.shared.control.failsafe.load(Relaxed) {
             self.throttle.lift();
             self.ring.abandon();
+        } else if self.shared.params.sharing == Sharing::Launcher {
+            self.throttle.change(commons::get().rate.get());
         }
         if self.throttle.is_on() {
             let here = match self.shared.params.cost_mode {
                 Mode::Shared => self.working(),
                 Mode::Divided => self.shared.participants(),
             };
-            self.throttle.share(here * commons::get().jobs());
+            let is_alone = self.shared.params.sharing == Sharing::Alone;
+            self.throttle.share(here * if is_alone { 1 } else { commons::get().jobs() });
         }
     }
 
@@ -111,9 +114,12 @@ impl<'a> Participant<'a> {
     /// These sleeps stay out of `Gauges::delay_micros`: the budget must expect them of the later
     /// steps too, and knows no price for them but the pace so far.
     fn keep_to_wal_limits(&self) {
-        let control = self.shared.control;
+        let (control, started) = (self.shared.control, Instant::now());
         let slept_ms = self.shared.params.wal_limits.pause(|hold| {
             control.hold.set(Some(hold));
+            if started.elapsed() >= autovacuum::naptime() {
+                self.monitor.inspect(|monitor| monitor.watch.yield_to_autovacuum());
+            }
             self.monitor.inspect(|monitor| monitor.tick(true));
             // An index goes on after a halt, until the leader's error ends it.
             let stops = self.is_halted() && !control.step.get().0.is_in_indexes();

@@ -16,7 +16,7 @@ use model::layout::visibility_map::GROUP_BLOCKS;
 use model::layout::xid::Cutoffs;
 use model::policy::search::Prospect;
 use model::policy::strategy::{self, IndexCleanup, Strategy};
-use model::policy::throttle::{Mode, Rate};
+use model::policy::throttle::{Mode, Rate, Sharing};
 use model::team::claims::Claims;
 use model::team::gate::Gate;
 use model::team::ranges::{Ranges, Span};
@@ -34,6 +34,7 @@ pub struct Params {
     pub hints: Hints,
     pub rate: Rate,
     pub cost_mode: Mode,
+    pub sharing: Sharing,
     pub wal_limits: WalLimits,
     pub commons: Option<Handle>,
     pub ring_kb: u32,
@@ -52,6 +53,7 @@ pointer_free!(Params {
     hints,
     rate,
     cost_mode,
+    sharing,
     wal_limits,
     commons,
     ring_kb,
@@ -74,6 +76,7 @@ impl Params {
             hints: options.hints,
             rate: options.rate(server),
             cost_mode: options.cost_mode,
+            sharing: options.sharing,
             wal_limits: options.wal_limits,
             commons: commons::handle(),
             ring_kb: options.ring_share_kb(server, participants),

@@ -145,7 +145,7 @@ fn name_part(given: &str) -> Part {
     }
 }
 
-fn check_right() {
+pub fn check_right() {
     #[derive(Deserialize)]
     struct Right {
         is_granted: bool,

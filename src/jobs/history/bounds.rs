@@ -1,6 +1,6 @@
 //! What keeps the store from growing for ever.
 
-use super::state::BYTES_WRITTEN;
+use super::state::{BYTES_WRITTEN, CHARTER};
 use crate::pg::Oid;
 use crate::pg::catalog::{self, Class};
 use crate::pg::sql::store::Store;
@@ -36,7 +36,7 @@ pub fn forget_dropped(store: &Store, (last_run_id, run_id): (i64, i64)) {
 /// Spares the `keep` that were vacuumed last.
 fn forget_dropped_heaps(log: &Log, keep: usize) {
     let mut heaps = log.all_newest(Oid::INVALID, |entry| entry.run_id());
-    let is_heap = |oid: Oid| oid.to_u32() > BYTES_WRITTEN.oid.to_u32();
+    let is_heap = |oid: Oid| oid.to_u32() > CHARTER.oid.to_u32();
     heaps.retain(|&(heap, _)| is_heap(heap) && Class::find(heap).is_none());
     heaps.sort_by_key(|(_, run_id)| Reverse(*run_id));
     heaps.iter().skip(keep).for_each(|(heap, _)| log.remove_all(Key::here(*heap)));
@@ -46,7 +46,7 @@ fn forget_dropped_heaps(log: &Log, keep: usize) {
 /// own. Rows from before 0.3.0, which have no role, neither count nor go.
 pub fn limit_history(store: &Store, run_id: i64, added: u64) {
     // The processes of a job would give their counts the same key, so one counts at a time.
-    if added == 0 || store.history.bytes() < MOST_BYTES || !store.history.try_claim() {
+    if added == 0 || store.history.bytes() < MOST_BYTES || !store.history.claim(false) {
         return;
     }
     let before = store.state.newest(BYTES_WRITTEN, |entry| entry.json::<u64>("state")).flatten();

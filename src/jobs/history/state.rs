@@ -11,9 +11,10 @@ use model::policy::past::Past;
 use model::schedule::waits::Waits;
 use std::collections::HashMap;
 
-/// The places of two rows that are about no heap. No relation has so low an OID.
+/// The places of three rows that are about no heap. No relation has so low an OID.
 pub(super) const WAITS: Key = Key::here(Oid::INVALID);
 pub(super) const BYTES_WRITTEN: Key = Key::here(Oid::from_u32(1));
+pub const CHARTER: Key = Key::here(Oid::from_u32(2));
 
 #[derive(Debug, Default)]
 pub struct States(pub HashMap<Oid, Memory>);

@@ -9,10 +9,10 @@ mod ledger;
 mod pool;
 pub mod summary;
 mod survey;
-mod task;
+pub(super) mod task;
 mod turn;
-mod worker;
+pub(super) mod worker;
 
 use crate::pg::runtime::transaction::Transactions;
 
-const OWN: Transactions = Transactions::Procedure;
+pub(super) const OWN: Transactions = Transactions::Procedure;

@@ -4,7 +4,7 @@ use super::OWN;
 use super::task::{Greeting, Orders, Reply, Task};
 use crate::inspect::selection::databases::{self, Database};
 use crate::jobs::history::journal::Records;
-use crate::pg::process::background::leader::{self, Heard, Worker};
+use crate::pg::process::background::leader::{self, Heard, Post, Worker};
 use crate::pg::process::background::worker::{database_is_free, gave_way};
 use crate::pg::process::server::Server;
 use crate::pg::runtime::error::{Code, Error};
@@ -87,8 +87,8 @@ impl Pool {
         self.look_at(at)?;
         let Database { oid, encoding, run_id, is_here, .. } = self.databases[at];
         let mut worker = loop {
-            let started =
-                (self.members.len() < self.jobs).then(|| Worker::start(oid, encoding, self.orders));
+            let started = (self.members.len() < self.jobs)
+                .then(|| Worker::start(Post::for_caller(oid, encoding), self.orders));
             if let Some(worker) = started.flatten() {
                 break worker;
             }

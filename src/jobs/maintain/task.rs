@@ -14,7 +14,9 @@ use crate::pg::sql::store;
 use model::Block;
 use model::policy::aging::Age;
 use model::policy::memory::Memory;
+use model::policy::staleness::Staleness;
 use model::schedule::budget::Budget;
+use model::schedule::launcher::heap::{Summons, Vacuum};
 use model::schedule::outcome::{Hold, Turned};
 use model::schedule::scheduler::Turn;
 use model::schedule::state::Claim;
@@ -99,6 +101,8 @@ pub struct Due {
     pub names: Names,
     pub is_parent: bool,
     pub finding: Finding,
+    /// The launcher's, which goes by the server's counts and overrules the finding.
+    pub summons: Option<Summons>,
     /// It is a parent, or the heap of one. The turns of the two share one state.
     pub has_twin: bool,
     /// The page whose pin has stopped its last turn.
@@ -108,6 +112,22 @@ pub struct Due {
     pub hint: Option<String>,
     /// Its age, if it is old enough for an aggressive run and stays so.
     pub overdue: Option<Age>,
+}
+
+impl Due {
+    /// A vacuum that would be held back is not owed, since it would reset no count.
+    pub fn obey_summons(&mut self) {
+        let (Some(summons), finding) = (self.summons, &mut self.finding) else { return };
+        finding.is_due = match summons.vacuum {
+            Vacuum::No => false,
+            Vacuum::IfDue => finding.is_due,
+            Vacuum::Owed | Vacuum::WithIndexes => finding.is_due || finding.hold.is_none(),
+        };
+        if let Some(analyzes) = summons.analyzes {
+            let staleness = if analyzes { Staleness::Stale } else { Staleness::Fresh };
+            finding.changes = Changes { staleness, are_counted: true };
+        }
+    }
 }
 
 /// What is kept of a heap's advice.
@@ -138,6 +158,8 @@ pub struct Reply {
     pub turned: Option<(Turned, Option<Box<Due>>)>,
     pub failure: Option<Error>,
     pub wal_bytes: u64,
+    pub rows_removed: u64,
+    pub pages_read: u64,
     pub records: Option<Records>,
     /// The worker exits for this reason.
     pub ended_by: Option<Error>,

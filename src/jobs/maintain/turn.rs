@@ -82,6 +82,7 @@ impl Table<'_> {
             let Some((advice, finding)) = judged else { return looked(Need::Nothing) };
             self.due.overdue = Some(finding.age).filter(|age| age.is_held || age.can_advance);
             (self.due.finding, self.due.reason) = (finding, advice.reason);
+            self.due.obey_summons();
         }
         if self.due.finding.is_due {
             return self.vacuum();
@@ -133,7 +134,10 @@ impl Table<'_> {
 
     fn record(&mut self, report: &Report) {
         self.context.journal.add(self.due.target, report);
-        self.context.reply.wal_bytes += report.usage.wal_bytes;
+        let reply = &mut self.context.reply;
+        reply.wal_bytes += report.usage.wal_bytes;
+        reply.rows_removed += report.tuples_removed.max(report.lp_dead_freed);
+        reply.pages_read += u64::from(report.pages_scanned) + report.index_pages_read;
         (self.due.reason, self.due.pin) = (report.reason.clone(), report.pin);
     }
 

@@ -9,10 +9,21 @@ use crate::pg::runtime::settings;
 use crate::pg::runtime::transaction::{Permit, attempt};
 use crate::pg::stats::progress::Numbered;
 use crate::pg::stats::relstats;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
-job_main!(main);
+job_main!(vacuum_ext_job, main);
 
 fn main(link: &Link, orders: Orders) {
+    serve(link, orders, perform);
+}
+
+/// Answers each task with what `perform` makes of it.
+pub fn serve<Task: DeserializeOwned, Answer: Serialize + From<Reply>>(
+    link: &Link,
+    orders: Orders,
+    perform: fn(&mut Context, Task) -> Answer,
+) {
     let Some(greeting) = link.next::<Greeting>() else { return };
     link.show_query(&greeting.query);
     greeting.settings.iter().for_each(|(name, value)| settings::adopt(name, value));
@@ -30,7 +41,7 @@ fn main(link: &Link, orders: Orders) {
         if let Err(error) = served {
             context.journal.write();
             let ended_by = Some(if worker::is_in_the_way() { worker::gave_way() } else { error });
-            link.reply(&Reply { ended_by, ..take_reply(&mut context) });
+            link.reply(&Answer::from(Reply { ended_by, ..take_reply(&mut context) }));
         }
     });
 }

@@ -71,15 +71,7 @@ impl Target {
 impl Class {
     /// `None` if there is no such relation. Without a lock the answer can be stale at once.
     pub fn find(oid: Oid) -> Option<Class> {
-        // SAFETY: the cache row is pinned while its fixed part is copied.
-        let form = unsafe {
-            let row = pg_sys::SearchSysCache1(pg_sys::SysCacheIdentifier::RELOID as _, oid.into());
-            let data = row.as_ref()?.t_data;
-            let start = data.cast::<u8>().add(usize::from((*data).t_hoff));
-            let form = start.cast::<pg_sys::FormData_pg_class>().read();
-            pg_sys::ReleaseSysCache(row);
-            form
-        };
+        let form = form(oid)?;
         // SAFETY: plain catalog lookups; both names are C strings, and a missing schema is null.
         unsafe {
             let schema = pg_sys::get_namespace_name(form.relnamespace).as_ref()?;
@@ -155,6 +147,19 @@ impl Class {
             let list = ffi::guarded(|| ffi::find_all_inheritors(self.oid, lock, no_counts));
             PgList::<Oid>::from_pg(list).iter_oid().collect()
         }
+    }
+}
+
+/// The fixed part of a relation's row in `pg_class`.
+pub(in crate::pg) fn form(oid: Oid) -> Option<pg_sys::FormData_pg_class> {
+    // SAFETY: the cache row is pinned while its fixed part is copied.
+    unsafe {
+        let row = pg_sys::SearchSysCache1(pg_sys::SysCacheIdentifier::RELOID as _, oid.into());
+        let data = row.as_ref()?.t_data;
+        let start = data.cast::<u8>().add(usize::from((*data).t_hoff));
+        let form = start.cast::<pg_sys::FormData_pg_class>().read();
+        pg_sys::ReleaseSysCache(row);
+        Some(form)
     }
 }
 
@@ -276,6 +281,11 @@ pub fn this_database() -> (Oid, String, i32) {
         let name = text::from_server(pg_sys::get_database_name(pg_sys::MyDatabaseId));
         (pg_sys::MyDatabaseId, name, pg_sys::GetDatabaseEncoding())
     }
+}
+
+pub fn database_name(oid: Oid) -> Option<String> {
+    // SAFETY: a catalog lookup that returns a C string, or null.
+    unsafe { pg_sys::get_database_name(oid).as_ref().map(|name| text::from_server(name)) }
 }
 
 /// `datfrozenxid` and `datminmxid` as they are now. `None` if there is no such database.

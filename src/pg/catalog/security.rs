@@ -16,6 +16,17 @@ pub fn current_role() -> (Oid, String) {
     }
 }
 
+pub fn is_superuser() -> bool {
+    // SAFETY: a catalog lookup.
+    unsafe { pg_sys::superuser() }
+}
+
+/// Who has logged in.
+pub fn login_role() -> Oid {
+    // SAFETY: a variable of this process.
+    unsafe { pg_sys::GetAuthenticatedUserId() }
+}
+
 pub fn role_exists(role: Oid) -> bool {
     // SAFETY: a catalog lookup by value.
     !unsafe { pg_sys::GetUserNameFromId(role, true) }.is_null()
@@ -76,6 +87,10 @@ pub fn as_owner_of<R>(relation: &Class, path: SearchPath, body: impl FnOnce() ->
         crate::pg::runtime::settings::save_overwritten();
         body()
     })
+}
+
+pub fn with_safe_path<R>(body: impl FnOnce() -> R) -> R {
+    crate::pg::runtime::settings::with(c"search_path", SAFE_PATH, body)
 }
 
 /// Runs `body` as `role`, with a search path that only the catalog is on.

@@ -1,8 +1,10 @@
 //! `pg_class`, `ANALYZE`, the cumulative statistics, and the progress view.
 
 use super::freezing::raw;
+use crate::pg::runtime::ffi;
 use model::statistics::{Amounts, Statistics};
-use pgrx::pg_sys;
+use pgrx::pg_sys::{self, Oid};
+use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::time::Duration;
 
@@ -75,6 +77,60 @@ pub fn vacuums(entry: &pg_sys::PgStat_StatTabEntry) -> u64 {
     #[cfg(not(feature = "pg15"))]
     let automatic = entry.autovacuum_count;
     (entry.vacuum_count + automatic) as u64
+}
+
+pub fn inserts_since_vacuum(entry: &pg_sys::PgStat_StatTabEntry) -> u64 {
+    #[cfg(feature = "pg15")]
+    return entry.inserts_since_vacuum.max(0) as u64;
+    #[cfg(not(feature = "pg15"))]
+    return entry.ins_since_vacuum.max(0) as u64;
+}
+
+pub fn rows_written(entry: &pg_sys::PgStat_StatDBEntry) -> u64 {
+    #[cfg(feature = "pg15")]
+    return (entry.n_tuples_inserted + entry.n_tuples_updated + entry.n_tuples_deleted) as u64;
+    #[cfg(not(feature = "pg15"))]
+    return (entry.tuples_inserted + entry.tuples_updated + entry.tuples_deleted) as u64;
+}
+
+/// Of a table in any database, which is invalid for a shared one.
+pub fn table_counters(database: Oid, table: Oid) -> Option<pg_sys::PgStat_StatTabEntry> {
+    #[cfg(not(feature = "pg18"))]
+    use {pg_sys::Oid as Object, pg_sys::PgStat_Kind::PGSTAT_KIND_RELATION};
+    #[cfg(feature = "pg18")]
+    use {pg_sys::PGSTAT_KIND_RELATION, u64 as Object};
+    #[cfg(feature = "pg18")]
+    let table = u64::from(table.to_u32());
+    unsafe extern "C-unwind" {
+        fn pgstat_fetch_entry(kind: u32, database: Oid, object: Object) -> *const c_void;
+    }
+    // SAFETY: takes values. The entry, if there is one, is of that kind and is copied at once.
+    unsafe {
+        let fetch = || pgstat_fetch_entry(PGSTAT_KIND_RELATION, database, table);
+        ffi::guarded(fetch).cast::<pg_sys::PgStat_StatTabEntry>().as_ref().copied()
+    }
+}
+
+/// From 18 on, autovacuum's threshold for dead rows has a ceiling. `own` are the table's options.
+#[cfg_attr(not(feature = "pg18"), expect(unused_variables))]
+pub fn most_dead_rows(own: Option<pg_sys::AutoVacOpts>) -> Option<f64> {
+    #[cfg(not(feature = "pg18"))]
+    return None;
+    #[cfg(feature = "pg18")]
+    {
+        let own = own.map(|own| f64::from(own.vacuum_max_threshold)).filter(|&own| own >= -1.0);
+        let setting = || crate::pg::runtime::settings::number(c"autovacuum_vacuum_max_threshold");
+        Some(own.unwrap_or_else(setting)).filter(|&most| most >= 0.0)
+    }
+}
+
+/// The share of a table's rows that autovacuum's threshold for inserts goes by.
+#[cfg_attr(not(feature = "pg18"), expect(unused_variables))]
+pub fn unfrozen_share(form: &pg_sys::FormData_pg_class) -> f64 {
+    #[cfg(not(feature = "pg18"))]
+    return 1.0;
+    #[cfg(feature = "pg18")]
+    return 1.0 - (f64::from(form.relallfrozen) / f64::from(form.relpages.max(1))).clamp(0.0, 1.0);
 }
 
 /// The slots of `pg_stat_progress_vacuum` whose meaning depends on the version.

@@ -6,6 +6,7 @@ use pgrx::PGRXSharedMemory;
 use pgrx::pg_sys::{self, ResourceReleasePhase::*};
 use pgrx::spinlock::PgSpinLock;
 use std::cell::UnsafeCell;
+use std::ffi::CStr;
 use std::sync::atomic::AtomicU32;
 
 /// A small value behind one of the server's spinlocks. Rust's locks work within one process only.
@@ -159,6 +160,28 @@ pub(in crate::pg) fn attach_for_good<T: PointerFree>(handle: Handle) -> Option<&
             pg_sys::dsm_pin_mapping(segment);
             &*pg_sys::dsm_segment_address(segment).cast()
         })
+    }
+}
+
+/// A value in the server's spare shared memory, which a crash or a restart clears. This fails for
+/// good once the lock table has overflowed into that memory.
+///
+/// # Safety
+/// All zeros are a `T`. Its name and its size are the same in every release.
+pub(in crate::pg) unsafe fn named<T: Sync>(name: &CStr) -> &'static T {
+    /// `AddinShmemInitLock`, whose place is the same in every supported version.
+    const INIT_LOCK: usize = 21;
+    let mut exists = false;
+    // SAFETY: the memory is aligned and stays mapped. It is cleared once, under the lock.
+    unsafe {
+        let lock = &raw mut (*pg_sys::MainLWLockArray.add(INIT_LOCK)).lock;
+        pg_sys::LWLockAcquire(lock, pg_sys::LWLockMode::LW_EXCLUSIVE);
+        let value = pg_sys::ShmemInitStruct(name.as_ptr(), size_of::<T>(), &mut exists);
+        if !exists {
+            value.write_bytes(0, size_of::<T>());
+        }
+        pg_sys::LWLockRelease(lock);
+        &*value.cast()
     }
 }
 

@@ -62,6 +62,7 @@ struct State {
     database: u32,
     yields: AtomicBool,
     yields_to_snapshots: AtomicBool,
+    yields_to_autovacuum: AtomicBool,
     waiter: AtomicI32,
     /// For about how many ticks one of our processes has been waiting for a pin, and for how many
     /// they may.
@@ -143,7 +144,8 @@ impl State {
             let has_snapshot = (&raw const (*process).xmin).read_volatile()
                 != pg_sys::InvalidTransactionId
                 && u32::from(flags) & pg_sys::PROC_IN_VACUUM == 0;
-            let counts = !is_autovacuum && (has_snapshot || self.yields.load(SeqCst));
+            let counts = (!is_autovacuum || self.yields_to_autovacuum.load(SeqCst))
+                && (has_snapshot || self.yields.load(SeqCst));
             (is_ours && counts).then(|| (&raw const (*process).pid).read_volatile())
         })
     }
@@ -228,6 +230,7 @@ impl Watch {
             database: lock_tag::relation(heap).locktag_field1,
             yields: AtomicBool::new(yields),
             yields_to_snapshots: AtomicBool::new(false),
+            yields_to_autovacuum: AtomicBool::new(false),
             waiter: AtomicI32::new(0),
             pin_ticks: AtomicU32::new(0),
             most_pin_ticks: AtomicU32::new(u32::MAX),
@@ -248,6 +251,11 @@ impl Watch {
     pub fn yield_to_snapshots(&self) {
         self.state.yields_to_snapshots.store(true, SeqCst);
         self.arm(Pace::Gentle.period_ms());
+    }
+
+    /// For work that has stalled. Only an autovacuum against wraparound queues for a lock.
+    pub fn yield_to_autovacuum(&self) {
+        self.state.yields_to_autovacuum.store(true, SeqCst);
     }
 
     /// A wait for a pin that lasts longer than `patience` stops the work.

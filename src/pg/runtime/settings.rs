@@ -12,8 +12,18 @@ pub static SPLIT_BTREES: GucSetting<bool> = GucSetting::<bool>::new(true);
 pub static SEARCH_BTREES: GucSetting<bool> = GucSetting::<bool>::new(true);
 pub static POSTPONE_PRUNING: GucSetting<bool> = GucSetting::<bool>::new(true);
 pub static EAGER_FAILURE_RATE: GucSetting<f64> = GucSetting::<f64>::new(-1.0);
+static DATABASE: GucSetting<Option<CString>> = GucSetting::<Option<CString>>::new(None);
 
 pub fn define() {
+    // To define a setting of the postmaster after its start would end the connection.
+    GucRegistry::define_string_guc(
+        c"vacuum_ext.database",
+        c"The database from which the launcher resumes when the server starts.",
+        c"It needs vacuum_ext in shared_preload_libraries, and one call of vacuum_ext.start there.",
+        &DATABASE,
+        GucContext::Sighup,
+        GucFlags::default(),
+    );
     GucRegistry::define_bool_guc(
         c"vacuum_ext.intercept_vacuum",
         c"Makes VACUUM statements use vacuum_ext.",
@@ -67,6 +77,11 @@ pub fn define() {
     inject::define();
     // SAFETY: takes a C string. From now on a misspelt setting is an error.
     unsafe { pg_sys::MarkGUCPrefixReserved(c"vacuum_ext".as_ptr()) };
+}
+
+/// `vacuum_ext.database`.
+pub fn launcher_database() -> Option<String> {
+    DATABASE.get().filter(|name| !name.is_empty()).map(|name| text::from_bytes(name.to_bytes()))
 }
 
 /// A numeric setting of the server whose variable is not bound.
@@ -184,6 +199,20 @@ pub(in crate::pg) fn fix_for_worker() {
         if !unsafe { pg_sys::GetConfigOption(name.as_ptr(), true, false) }.is_null() {
             set(name, value, pg_sys::GucAction::GUC_ACTION_SET);
         }
+    }
+}
+
+/// Work that nobody has asked for must not zero a page, wait for a standby or read stale counts.
+pub(in crate::pg) fn fix_as_for_autovacuum() {
+    let (context, source) = (pg_sys::GucContext::PGC_SUSET, pg_sys::GucSource::PGC_S_OVERRIDE);
+    for (name, value) in [
+        (c"zero_damaged_pages", c"off"),
+        (c"lock_timeout", c"0"),
+        (c"synchronous_commit", c"local"),
+        (c"stats_fetch_consistency", c"none"),
+    ] {
+        // SAFETY: takes C strings.
+        unsafe { pg_sys::SetConfigOption(name.as_ptr(), value.as_ptr(), context, source) };
     }
 }
 

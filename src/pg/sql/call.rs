@@ -241,7 +241,10 @@ impl Rows {
 /// Goes through the type's input function, except for the commonest cases.
 pub(in crate::pg) fn to_datum(value: &Value, target: Oid) -> Datum {
     let literal = match (value, value.as_i64()) {
-        (_, Some(number)) if target == pg_sys::INT8OID => return Datum::from(number),
+        // A time is in microseconds, by the server's clock.
+        (_, Some(number)) if [pg_sys::INT8OID, pg_sys::TIMESTAMPTZOID].contains(&target) => {
+            return Datum::from(number);
+        }
         (_, Some(number)) if target == pg_sys::OIDOID => return Datum::from(number as u32),
         (Value::Bool(flag), _) if target == pg_sys::BOOLOID => return Datum::from(*flag),
         (Value::String(string), _) if target == pg_sys::TEXTOID => {

@@ -2,6 +2,7 @@
 
 pub mod aging;
 pub mod autovacuum;
+pub mod counts;
 pub mod progress;
 pub mod relstats;
 pub mod staleness;

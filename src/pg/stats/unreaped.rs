@@ -4,6 +4,7 @@
 //! have none. This is a hint. If it is wrong, one run writes its pages twice, or puts them off again.
 
 use crate::pg::heap::Heap;
+use crate::pg::process::shared;
 use crate::pg::runtime::transaction::attempt;
 use once_cell::sync::OnceCell;
 use pgrx::pg_sys;
@@ -15,22 +16,9 @@ type Digests = [AtomicU32; 1024];
 /// `None` if the server's spare memory is used up, as it is for good once the lock table has overflowed.
 static DIGESTS: OnceCell<Option<&Digests>> = OnceCell::new();
 
-/// Its name and size are the same in every release.
 fn attach() -> &'static Digests {
-    /// `AddinShmemInitLock`, whose place is the same in every supported version.
-    const INIT_LOCK: usize = 21;
-    let (name, size, mut exists) = (c"vacuum_ext unreaped heaps", size_of::<Digests>(), false);
-    // SAFETY: the memory is aligned and stays mapped. It is cleared once, under the lock.
-    unsafe {
-        let lock = &raw mut (*pg_sys::MainLWLockArray.add(INIT_LOCK)).lock;
-        pg_sys::LWLockAcquire(lock, pg_sys::LWLockMode::LW_EXCLUSIVE);
-        let digests = pg_sys::ShmemInitStruct(name.as_ptr(), size, &mut exists);
-        if !exists {
-            digests.write_bytes(0, size);
-        }
-        pg_sys::LWLockRelease(lock);
-        &*digests.cast()
-    }
+    // SAFETY: numbers, as many in every release.
+    unsafe { shared::named(c"vacuum_ext unreaped heaps") }
 }
 
 pub struct Unreaped(&'static AtomicU32, u32);

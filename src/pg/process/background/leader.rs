@@ -1,5 +1,6 @@
 //! The leader's end: it starts a worker, gives it tasks, hears from it, and ends it.
 
+pub use super::wire::Post;
 use super::wire::{self, Header, Received};
 use crate::pg::Oid;
 use crate::pg::process::pointer_free::PointerFree;
@@ -50,27 +51,50 @@ unsafe extern "C-unwind" fn on_detach(_: *mut pg_sys::dsm_segment, flag: Datum) 
     unsafe { (*flag.cast_mut_ptr::<AtomicBool>()).store(true, SeqCst) }
 }
 
+pub(super) fn request(name: &CStr, function: &CStr) -> pg_sys::BackgroundWorker {
+    let mut request = pg_sys::BackgroundWorker {
+        bgw_flags: (pg_sys::BGWORKER_SHMEM_ACCESS | pg_sys::BGWORKER_BACKEND_DATABASE_CONNECTION)
+            as _,
+        bgw_start_time: pg_sys::BgWorkerStartTime::BgWorkerStart_RecoveryFinished,
+        bgw_restart_time: pg_sys::BGW_NEVER_RESTART,
+        ..Default::default()
+    };
+    fill(&mut request.bgw_name, name);
+    fill(&mut request.bgw_type, name);
+    fill(&mut request.bgw_library_name, c"$libdir/vacuum_ext");
+    fill(&mut request.bgw_function_name, function);
+    request
+}
+
+impl Post {
+    /// With the rights that this process has now.
+    pub fn for_caller(database: Oid, reply_encoding: i32) -> Self {
+        // SAFETY: variables of this process.
+        let (login, role, task_encoding) = unsafe {
+            (pg_sys::GetAuthenticatedUserId(), pg_sys::GetUserId(), pg_sys::GetDatabaseEncoding())
+        };
+        Self { database, login, role, task_encoding, reply_encoding, is_launchers: false }
+    }
+
+    /// With no `identity`, as the server itself. The launcher passes text on without converting it.
+    pub fn for_launcher(database: Oid, identity: Option<(Oid, Oid)>, task_encoding: i32) -> Self {
+        let (login, role) =
+            identity.unwrap_or((Oid::INVALID, pg_sys::BOOTSTRAP_SUPERUSERID.into()));
+        let reply_encoding = pg_sys::pg_enc::PG_SQL_ASCII as i32;
+        Self { database, login, role, task_encoding, reply_encoding, is_launchers: true }
+    }
+}
+
 impl Worker {
-    /// It gets the rights that this process has now. `None` if no slot or no segment is free.
-    pub fn start<Shared: PointerFree + Copy>(
-        database: Oid,
-        encoding: i32,
-        shared: Shared,
-    ) -> Option<Self> {
+    /// `None` if no slot or no segment is free.
+    pub fn start<Shared: PointerFree + Copy>(post: Post, shared: Shared) -> Option<Self> {
         const { assert!(align_of::<Shared>() <= 16) };
         commons::share();
         let segment = Segment::create(wire::HEADER + size_of::<Header<Shared>>())?;
-        let mut request = pg_sys::BackgroundWorker {
-            bgw_flags: (pg_sys::BGWORKER_SHMEM_ACCESS
-                | pg_sys::BGWORKER_BACKEND_DATABASE_CONNECTION) as _,
-            bgw_start_time: pg_sys::BgWorkerStartTime::BgWorkerStart_RecoveryFinished,
-            bgw_restart_time: pg_sys::BGW_NEVER_RESTART,
-            ..Default::default()
+        let mut request = match post.is_launchers {
+            true => request(c"vacuum_ext worker", c"vacuum_ext_errands"),
+            false => request(c"vacuum_ext job", c"vacuum_ext_job"),
         };
-        fill(&mut request.bgw_name, c"vacuum_ext job");
-        fill(&mut request.bgw_type, c"vacuum_ext job");
-        fill(&mut request.bgw_library_name, c"$libdir/vacuum_ext");
-        fill(&mut request.bgw_function_name, c"vacuum_ext_job");
         fill(&mut request.bgw_extra, super::worker::BUILD);
         // SAFETY: the segment has room for both queues and the header, all aligned, and is filled
         // before the worker can start. What is allocated here lasts until `drop` frees it.
@@ -84,10 +108,7 @@ impl Worker {
             let header = start.byte_add(wire::HEADER).cast::<Header<Shared>>();
             header.write(Header {
                 is_recalled: AtomicBool::new(false),
-                database,
-                login: pg_sys::GetAuthenticatedUserId(),
-                role: pg_sys::GetUserId(),
-                leaders_encoding: pg_sys::GetDatabaseEncoding(),
+                post,
                 commons: commons::handle(),
                 shared,
             });
@@ -106,7 +127,7 @@ impl Worker {
                 inbox: pg_sys::shm_mq_attach(inbox, raw, handle),
                 outbox: pg_sys::shm_mq_attach(outbox, raw, handle),
                 unsent: VecDeque::new(),
-                encoding,
+                encoding: post.reply_encoding,
                 has_connected: false,
                 last_error: None,
             })

@@ -3,6 +3,8 @@
 //! Unlike a parallel worker it shares neither locks nor a snapshot with its leader, and it
 //! outlasts the leader's commits.
 
+pub mod launcher;
 pub mod leader;
+pub mod seat;
 mod wire;
 pub mod worker;

@@ -24,15 +24,24 @@ pub const REPLY: u8 = b'd';
 pub const ERROR: u8 = b'E';
 pub const NOTICE: u8 = b'N';
 
+/// Where a worker connects, and as whom.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Post {
+    pub database: Oid,
+    /// Who has logged in, and whose rights apply.
+    pub login: Oid,
+    pub role: Oid,
+    /// Of the text in its tasks, and of that in its replies.
+    pub task_encoding: i32,
+    pub reply_encoding: i32,
+    pub is_launchers: bool,
+}
+
 #[repr(C)]
 pub struct Header<Shared> {
     /// Set when the leader wants the worker to stop, or is gone.
     pub is_recalled: AtomicBool,
-    pub database: Oid,
-    /// Who has logged in, and whose rights the leader has now.
-    pub login: Oid,
-    pub role: Oid,
-    pub leaders_encoding: i32,
+    pub post: Post,
     pub commons: Option<Handle>,
     pub shared: Shared,
 }

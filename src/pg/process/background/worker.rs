@@ -4,12 +4,12 @@
 //! signal none but autovacuum. So the worker holds a lock on its database, for which they queue
 //! first, and a timer looks for them in that queue.
 
-use super::wire::{self, Header, Received};
+use super::wire::{self, Header, Post, Received};
 use crate::pg::process::pointer_free::PointerFree;
 use crate::pg::process::throttle::commons;
 use crate::pg::process::{lock_tag, proc_array};
 use crate::pg::runtime::error::{self, Code, Error};
-use crate::pg::runtime::{ffi, settings, text};
+use crate::pg::runtime::{ffi, inject, settings, text};
 use pgrx::pg_sys::{self, Datum, GucAction};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -31,12 +31,12 @@ static IS_RECALLED: AtomicPtr<AtomicBool> = AtomicPtr::new(std::ptr::null_mut())
 static IS_IN_THE_WAY: AtomicBool = AtomicBool::new(false);
 static TICKS_SINCE_CANCEL: AtomicU32 = AtomicU32::new(0);
 
-/// Exports `$body: fn(&Link, Shared)` as the main function of `leader::Worker`.
+/// Exports `$body: fn(&Link, Shared)` as `$symbol`, a main function of `leader::Worker`.
 macro_rules! job_main {
-    ($body:path) => {
+    ($symbol:ident, $body:path) => {
         #[allow(unsafe_code)]
         #[unsafe(no_mangle)]
-        unsafe extern "C-unwind" fn vacuum_ext_job(segment: pgrx::pg_sys::Datum) {
+        unsafe extern "C-unwind" fn $symbol(segment: pgrx::pg_sys::Datum) {
             // SAFETY: the server calls this in a background worker, and the frame owns nothing.
             unsafe { $crate::pg::process::background::worker::dispatch(segment, $body) }
         }
@@ -100,6 +100,15 @@ pub fn gave_way() -> Error {
     Error::new(Code::ERRCODE_OBJECT_IN_USE, message, "The next job goes on.")
 }
 
+/// What a worker says when the library on disk is no longer its leader's.
+pub fn other_build() -> Error {
+    Error::new(
+        Code::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+        "a worker loaded another build of vacuum_ext than its leader",
+        "The library has been replaced since this connection loaded it. Connect again.",
+    )
+}
+
 /// Takes no lock, as a signal handler may not.
 fn database_is_wanted() -> bool {
     // SAFETY: set when the process connects.
@@ -137,7 +146,7 @@ unsafe extern "C-unwind" fn on_detach(_: *mut pg_sys::dsm_segment, _: Datum) {
 unsafe extern "C" {
     /// A backend's way to terminate, which waits for a safe place. A worker's default does not.
     #[link_name = "die"]
-    fn on_terminate(signal: c_int);
+    pub(super) fn on_terminate(signal: c_int);
 }
 
 /// # Safety
@@ -158,13 +167,9 @@ pub unsafe fn dispatch<Shared: PointerFree + Copy>(segment: Datum, body: fn(&Lin
             pg_sys::shm_mq_set_sender(outbox, pg_sys::MyProc);
             let outbox = pg_sys::shm_mq_attach(outbox, segment, std::ptr::null_mut());
             ffi::guarded(|| ffi::pq_redirect_to_shm_mq(segment, outbox));
-            if CStr::from_ptr((*pg_sys::MyBgworkerEntry).bgw_extra.as_ptr()) != BUILD {
-                Error::new(
-                    Code::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
-                    "a worker loaded another build of vacuum_ext than its leader",
-                    "The library has been replaced since this connection loaded it. Connect again.",
-                )
-                .raise();
+            let leaders_build = CStr::from_ptr((*pg_sys::MyBgworkerEntry).bgw_extra.as_ptr());
+            if leaders_build != BUILD || inject::is_on("other_build") {
+                other_build().raise();
             }
             let inbox = start.byte_add(wire::TO_WORKER).cast();
             pg_sys::shm_mq_set_receiver(inbox, pg_sys::MyProc);
@@ -174,9 +179,9 @@ pub unsafe fn dispatch<Shared: PointerFree + Copy>(segment: Datum, body: fn(&Lin
             pg_sys::on_dsm_detach(segment, Some(on_detach), Datum::from(0));
             commons::join(header.commons);
 
-            connect(header);
+            connect(header.post);
             send(wire::CONNECTED, &[]);
-            body(&Link { inbox, leaders_encoding: header.leaders_encoding }, header.shared);
+            body(&Link { inbox, leaders_encoding: header.post.task_encoding }, header.shared);
             pg_sys::CommitTransactionCommand();
             // The server's exit releases the lock on the database only if it has to abort.
             pg_sys::LockReleaseAll(pg_sys::DEFAULT_LOCKMETHOD as _, true);
@@ -185,17 +190,20 @@ pub unsafe fn dispatch<Shared: PointerFree + Copy>(segment: Datum, body: fn(&Lin
 }
 
 /// Leaves a transaction open, as a procedure has when it is called.
-fn connect<Shared>(header: &Header<Shared>) {
+fn connect(post: Post) {
     // SAFETY: the start of a background worker, in the server's order. The handler is safe in a signal.
     unsafe {
         // The role itself may be one that cannot log in.
-        pg_sys::BackgroundWorkerInitializeConnectionByOid(header.database, header.login, 0);
+        pg_sys::BackgroundWorkerInitializeConnectionByOid(post.database, post.login, 0);
         settings::fix_for_worker();
+        if post.is_launchers {
+            settings::fix_as_for_autovacuum();
+        }
         // A procedure's connection to SPI lives in its portal's memory.
         pg_sys::PortalContext = pg_sys::TopMemoryContext;
         pg_sys::SetCurrentStatementStartTimestamp();
         pg_sys::StartTransactionCommand();
-        let tag = lock_tag::database(header.database);
+        let tag = lock_tag::database(post.database);
         let (for_session, no_wait) = (true, true);
         if pg_sys::LockAcquire(&tag, DATABASE_LOCK, for_session, no_wait)
             == pg_sys::LockAcquireResult::LOCKACQUIRE_NOT_AVAIL
@@ -210,9 +218,9 @@ fn connect<Shared>(header: &Header<Shared>) {
         // The database's owner can give both settings a default.
         let encoding = CStr::from_ptr(pg_sys::GetDatabaseEncodingName());
         settings::set(c"client_encoding", encoding, GucAction::GUC_ACTION_SET);
-        let role = CStr::from_ptr(pg_sys::GetUserNameFromId(header.role, false));
+        let role = CStr::from_ptr(pg_sys::GetUserNameFromId(post.role, false));
         settings::set(c"role", role, GucAction::GUC_ACTION_SET);
-        assert_eq!(pg_sys::GetUserId(), header.role, "a worker has its leader's rights");
+        assert_eq!(pg_sys::GetUserId(), post.role, "a worker has its leader's rights");
     }
 }
 

@@ -4,6 +4,7 @@
 
 use crate::pg::process::pointer_free::pointer_free;
 use crate::pg::process::shared::{self, Handle, SharedCell};
+use model::policy::throttle::Rate;
 use std::cell::Cell;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -15,8 +16,10 @@ pub struct Commons {
     pub(super) paid_until: SharedCell<Option<Instant>>,
     /// How many tables are being worked on beside any one.
     other_jobs: AtomicU32,
+    /// The launcher's, which changes while its runs are under way.
+    pub rate: SharedCell<Rate>,
 }
-pointer_free!(Commons { paid_until, other_jobs });
+pointer_free!(Commons { paid_until, other_jobs, rate });
 
 thread_local! {
     static SHARED: Cell<Option<(&'static Commons, Handle)>> = const { Cell::new(None) };

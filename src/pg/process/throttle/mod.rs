@@ -44,6 +44,15 @@ impl Throttle {
         unsafe { (pg_sys::VacuumCostActive, pg_sys::VacuumCostBalance) = (false, 0) };
     }
 
+    /// Goes by another whole rate from now on.
+    pub fn change(&self, rate: Rate) {
+        if self.whole.replace(rate) != rate {
+            // SAFETY: a variable of this process.
+            unsafe { pg_sys::VacuumCostActive = rate.is_on() };
+            compat::swap_rate(self.rate());
+        }
+    }
+
     /// Takes one part in `sharers` of the rate from now on. It never sleeps.
     pub fn share(&self, sharers: u32) {
         if self.is_on() && self.sharers.replace(sharers) != sharers {

@@ -29,6 +29,7 @@ const NAMES: &[&str] = &[
     "inspect_page",
     "no_segment",
     "no_shared_memory",
+    "other_build",
     "planned",
     "postpone_all",
     "pruned",

@@ -2,6 +2,7 @@
 
 use super::insert::Inserter;
 use crate::pg::process::lock::{Lock, Wait};
+use crate::pg::process::lock_tag;
 use crate::pg::runtime::memory::in_scratch_memory;
 use crate::pg::runtime::text;
 use crate::pg::sql::call::{parse, to_datum};
@@ -155,9 +156,13 @@ impl Log {
         parts.map(|part| u64::from(part.pages()) * u64::from(pg_sys::BLCKSZ)).sum()
     }
 
-    /// False if another transaction has. It keeps nobody from reading or writing.
-    pub fn try_claim(&self) -> bool {
-        super::try_claim(&self.key.class)
+    /// Until the transaction ends. It keeps nobody from reading or writing. False if another
+    /// transaction has the claim, and it is not to `wait` for that.
+    pub fn claim(&self, wait: bool) -> bool {
+        let (tag, mode) = (lock_tag::claim_on(&self.key.class), pg_sys::ExclusiveLock as _);
+        // SAFETY: locks by value.
+        let result = unsafe { pg_sys::LockAcquire(&tag, mode, false, !wait) };
+        result != pg_sys::LockAcquireResult::LOCKACQUIRE_NOT_AVAIL
     }
 
     fn in_database(&self, database: Oid) -> Vec<ScanKeyData> {
@@ -259,7 +264,6 @@ impl Log {
             let rest = rest.map(|(at, (name, kind))| match &row[name] {
                 _ if Some(at) == self.database => (key.database.into(), false),
                 Value::Null => (Datum::from(0), true),
-                time if *kind == pg_sys::TIMESTAMPTZOID => (to_datum(time, pg_sys::INT8OID), false),
                 Value::String(json) if *kind == pg_sys::JSONBOID => (parse(json, *kind), false),
                 value => (to_datum(value, *kind), false),
             });
@@ -298,8 +302,8 @@ impl Log {
         self.remove(self.about(key, Some(old)), false, |_| true);
     }
 
-    pub(super) fn empty(&self) {
-        self.remove(Vec::new(), true, |_| true);
+    pub(super) fn empty(&self, spared: Option<Key>) {
+        self.remove(Vec::new(), true, |entry| Some(entry.key()) != spared);
     }
 
     /// Unless it is to `wait`, it passes over a row that another transaction is removing.

@@ -2,7 +2,7 @@
 //!
 //! They are read and written as the server does its catalogs, without SQL. So no search path,
 //! trigger or isolation level has a say: under `SERIALIZABLE`, two runs that used SQL would make
-//! each other's commit fail. Only `reset` waits for another transaction.
+//! each other's commit fail. Only `change` waits for another transaction.
 
 mod insert;
 pub mod log;
@@ -98,18 +98,27 @@ impl Store {
     }
 }
 
-/// Empties every log. It deletes rows under the lock that runs take, so they go on recording.
-pub fn reset() {
-    // SAFETY: checks this process's state, given a C string.
-    unsafe { pg_sys::PreventCommandIfReadOnly(c"vacuum_ext.reset_history()".as_ptr()) };
-    let emptied = Store::write(|store| {
-        for log in [&store.history, &store.state, &store.jobs()] {
-            log.empty();
-        }
+/// Empties every log, but for one entry of the state. It deletes rows under the lock that runs take,
+/// so they go on recording.
+pub fn reset(spared: log::Key) {
+    change("vacuum_ext.reset_history()", |store| {
+        store.history.empty(None);
+        store.state.empty(Some(spared));
+        store.jobs().empty(None);
     });
-    emptied
+}
+
+/// For a `command` that is about the store itself, and so fails if that cannot be written.
+pub fn change<R>(command: &str, body: impl FnOnce(&Store) -> R) -> R {
+    // SAFETY: a variable of this process.
+    if unsafe { pg_sys::XactReadOnly } {
+        let message = format!("cannot execute {command} in a read-only transaction");
+        let hint = "Run it on the primary, in a transaction that may write.";
+        Error::new(Code::ERRCODE_READ_ONLY_SQL_TRANSACTION, message, hint).raise();
+    }
+    Store::write(body)
         .and_then(|done| done.ok_or_else(|| Flaw::of(HISTORY, Trouble::Altered).into()))
-        .unwrap_or_else(|e| e.raise());
+        .unwrap_or_else(|e| e.raise())
 }
 
 fn unless_cancelled<R>(body: impl FnOnce() -> Result<R, Error>) -> Result<R, Error> {

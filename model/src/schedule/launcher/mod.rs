@@ -1,0 +1,7 @@
+//! The launcher's decisions. Unlike a job it has no end, and goes by the server's counts.
+
+pub mod governor;
+pub mod heap;
+pub mod rota;
+#[cfg(test)]
+mod tests;

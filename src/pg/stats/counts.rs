@@ -1,0 +1,36 @@
+//! The cumulative statistics of any database, which are in shared memory and need no connection.
+
+use crate::pg::runtime::memory::in_scratch_memory;
+use crate::pg::{Oid, compat};
+use model::schedule::launcher::heap::Counts;
+use model::schedule::launcher::rota::Pulse;
+use pgrx::pg_sys;
+
+pub fn is_shared(table: Oid) -> bool {
+    // SAFETY: compares a number.
+    unsafe { pg_sys::IsSharedRelation(table) }
+}
+
+pub fn of_table(database: Oid, table: Oid) -> Counts {
+    let database = if is_shared(table) { Oid::INVALID } else { database };
+    let Some(entry) = in_scratch_memory(|| compat::table_counters(database, table)) else {
+        return Counts::default();
+    };
+    let (changed, analyses) = compat::changes_and_analyses(&entry);
+    Counts {
+        dead: compat::dead_rows(&entry),
+        inserted: compat::inserts_since_vacuum(&entry),
+        changed,
+        visits: compat::vacuums(&entry) + analyses,
+    }
+}
+
+/// An invalid OID stands for the shared catalogs.
+pub fn pulse(database: Oid) -> Pulse {
+    // SAFETY: takes a value. The entry, if there is one, is read at once.
+    let rows =
+        unsafe { pg_sys::pgstat_fetch_stat_dbentry(database).as_ref() }.map(compat::rows_written);
+    let definitions = compat::table_counters(database, pg_sys::RelationRelationId)
+        .map(|it| (it.tuples_inserted + it.tuples_updated + it.tuples_deleted) as u64);
+    Pulse { rows: rows.unwrap_or(0), definitions: definitions.unwrap_or(0) }
+}
