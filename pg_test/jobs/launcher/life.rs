@@ -65,7 +65,6 @@ fn after_a_crash_there_is_one_and_it_finds_the_work_that_the_counts_have_lost() 
     let db = cluster.connect();
     db.run("SELECT vacuum_ext.resume()");
     wait_for_count(&db, "t", "vacuum_count = 1");
-    db.run("SELECT pg_sleep(6)");
     assert_eq!((launchers(&db), db.stored("t")), (1, 9200));
 }
 
@@ -76,6 +75,15 @@ fn it_comes_back_when_it_is_terminated() {
     db.run(&format!("SELECT pg_terminate_backend({pid})"));
     db.wait_until(&format!("SELECT pid <> {pid} FROM vacuum_ext.launcher"));
     see_it_work(&db);
+}
+
+#[test]
+fn one_that_the_server_restarts_leaves_the_seat_to_one_that_was_resumed_meanwhile() {
+    let (_cluster, db) = started(&[], "");
+    db.run(&format!("SELECT pg_terminate_backend(pid, 5000) {OURS}; SELECT vacuum_ext.resume()"));
+    let pid = shown(&db, "pid");
+    db.run("SELECT pg_sleep(7)");
+    assert_eq!(db.column(&format!("SELECT pid {OURS}")), [pid]);
 }
 
 #[test]
