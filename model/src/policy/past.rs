@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 
 /// Work is put off for a week at most. Half a day less lets a nightly job that is early do it.
 pub const LONGEST_WAIT_MICROS: i64 = (7 * 24 - 12) * 3_600_000_000;
+/// A pass that costs this many buffers for each stub, as the mending of a graph does, is dear.
+const DEAR_BUFFERS_PER_STUB: u64 = 1000;
+const WEEKS_FOR_A_DEAR_PASS: i64 = 4;
 /// An index that is found to have grown this much is not drifting, and gets no tolerance.
 const LEAP_SHARE: f64 = 0.03;
 /// A query that was seen once is expected again for this many runs. It may be a weekly report. And
@@ -42,10 +45,17 @@ pub struct Past {
     pub stuck: Option<Stuck>,
 }
 
+pub fn is_dear(buffers: u64, stubs: u64) -> bool {
+    buffers > stubs * DEAR_BUFFERS_PER_STUB
+}
+
 impl Past {
     pub fn has_waited_enough(&self, now: i64) -> bool {
+        let buffers = self.index_costs.iter().map(|(_, cost)| cost).sum();
+        let stubs = self.last_run.as_ref().map_or(0, |last_run| last_run.stubs_left);
+        let weeks = if stubs > 0 && is_dear(buffers, stubs) { WEEKS_FOR_A_DEAR_PASS } else { 1 };
         // A clock that has been set back must not put the work off for longer.
-        self.put_off_since.is_some_and(|since| (now - since).abs() >= LONGEST_WAIT_MICROS)
+        self.put_off_since.is_some_and(|since| (now - since).abs() >= weeks * LONGEST_WAIT_MICROS)
     }
 
     pub fn cost_of(&self, filenode: u32) -> Option<u64> {
@@ -185,5 +195,26 @@ impl Spread {
             return Some(Self::InRuns);
         }
         (removed >= 4 * u64::from(Self::RUN)).then_some(Self::Scattered)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn stubs_wait_for_a_week_and_for_four_if_their_pass_is_dear() {
+        for (stubs_left, buffers, weeks) in
+            [(30, 0, 1), (30, 29_000, 1), (30, 31_000, 4), (0, 31_000, 1)]
+        {
+            let past = Past {
+                put_off_since: Some(0),
+                index_costs: vec![(1, buffers)],
+                last_run: Some(LastRun { stubs_left, ..LastRun::default() }),
+                ..Past::default()
+            };
+            let end = weeks * LONGEST_WAIT_MICROS;
+            assert!(!past.has_waited_enough(end - 1) && past.has_waited_enough(end));
+        }
     }
 }

@@ -73,7 +73,7 @@ fn ten_jobs_under_an_hnsw_index_cost_four_vacuums_at_most() {
     println!("{:.2} vacuums", spent as f64 / whole as f64);
     assert!(spent <= whole * 4, "{spent} buffers, and a whole vacuum touches {whole}");
     assert_eq!(db.column(nearest).len(), 10);
-    db.inject("week_later=on");
+    db.run("DELETE FROM t WHERE id % 14 = 0");
     db.run(JOB);
     assert_eq!(db.stubs("t"), 0);
 }

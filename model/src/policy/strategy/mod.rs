@@ -1,6 +1,6 @@
 //! Chooses how much index work is worth doing. Pure, so that `explain` and a run agree.
 
-use super::past::{IndexNow, IndexReads, LastRun, Spread};
+use super::past::{IndexNow, IndexReads, LastRun, Spread, is_dear};
 use crate::layout::offsets::MAX_HEAP_ITEMS;
 use crate::layout::page::{HEADER_SIZE, ITEM_SIZE, PAGE_SIZE};
 use serde::Serialize;
@@ -15,7 +15,8 @@ const HARMLESS_STUBS: u64 = 256;
 const CHEAP_FRACTION: u64 = 10;
 /// A dead entry is worth this many buffers of a pass over an index that is no B-tree,
 const BUFFERS_PER_STUB: u64 = 4;
-/// until the stubs are this share of the rows. Autovacuum waits for a fifth.
+/// until the stubs are this share of the rows, or `DELETED_SHARE` if the pass is dear. Autovacuum
+/// waits for a fifth.
 const COSTLY_SHARE: f64 = 0.02;
 /// Reap waits only while the fullest page is within this share of its capacity.
 const CAPACITY_SHARE: f64 = 0.75;
@@ -202,11 +203,14 @@ fn is_cheap_to_search(facts: &Facts) -> bool {
         && facts.indexes.iter().map(to_read).sum::<u64>() * CHEAP_FRACTION < all
 }
 
-/// A graph such as HNSW is read several times and mended, for a few dead entries as for many.
+/// A graph such as HNSW is read several times and mended, which costs far less for each dead entry
+/// if there are many.
 fn is_too_costly(facts: &Facts) -> bool {
+    let share =
+        if is_dear(facts.costly_buffers, facts.stubs) { DELETED_SHARE } else { COSTLY_SHARE };
     !facts.partial
         && facts.stubs * BUFFERS_PER_STUB < facts.costly_buffers
-        && (facts.stubs as f64) < facts.live_rows as f64 * COSTLY_SHARE
+        && (facts.stubs as f64) < facts.live_rows as f64 * share
         && !dies_in_runs(facts)
         && facts.last_run.is_some_and(|last_run| why_queries_pay(facts, last_run).is_none())
 }
