@@ -137,7 +137,6 @@ section_crowd() {
     record '10,000 tables' 'peak private MB' - "$private_mb" -
     record_health 'health(), one of them locked'
     record_history_size '10,000 tables, 40 jobs'
-    in_run sql 'DROP EXTENSION vacuum_ext' 'CREATE EXTENSION vacuum_ext'
     grow_to "$(scaled 50000)"
     measure_job
     record '50,000 tables' ms - "$ms" -

@@ -172,6 +172,22 @@ fn index_pages_are_reusable_after_a_stop_and_a_quiet_night_in_every_method() {
 }
 
 #[test]
+fn gist_pages_that_another_vacuum_has_deleted_are_made_reusable_once() {
+    let (_cluster, db) = start_with(
+        &[],
+        "CREATE TABLE t (id int); CREATE INDEX gist ON t USING gist (int4range(id, id + 1));
+         INSERT INTO t SELECT generate_series(1, 40000); DELETE FROM t WHERE id < 20000;
+         SELECT pg_stat_force_next_flush(); VACUUM ANALYZE t",
+    );
+    let free = || db.int("SELECT count(*) FROM pg_freespace('gist') WHERE avail > 0");
+    assert_eq!(free(), 0);
+    db.burn_xids(5);
+    db.run(MAINTAIN);
+    assert!(free() * 3 > db.pages("gist"));
+    assert_eq!(db.advice("t").text("strategy"), "none");
+}
+
+#[test]
 fn a_tables_own_freeze_ages_are_kept_to_and_its_vacuum_thresholds_are_not() {
     let (_cluster, db) = start_with(
         &["full_page_writes = off"],

@@ -2,6 +2,7 @@
 
 mod brin;
 pub mod btree;
+mod gist;
 pub mod inspected;
 pub mod parallel_safety;
 pub mod pending;
@@ -50,7 +51,7 @@ pub enum Backlog {
     Pending(u64),
     /// The heap pages of which BRIN knows nothing.
     Unsummarized(u64),
-    /// A B-tree has enough of them that the server would scan it to make them reusable.
+    /// It has enough of them to be worth the scan that makes them reusable.
     DeletedPages,
 }
 
@@ -165,6 +166,9 @@ impl Index {
                 pg_sys::BTREE_AM_OID => {
                     let is_due = ffi::guarded(|| ffi::_bt_vacuum_needs_cleanup(self.raw()));
                     return is_due.then_some(Backlog::DeletedPages);
+                }
+                pg_sys::GIST_AM_OID => {
+                    return gist::hides_deleted_pages(self).then_some(Backlog::DeletedPages);
                 }
                 _ => return None,
             }

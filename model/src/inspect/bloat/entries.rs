@@ -169,6 +169,10 @@ fn gin_list(mut list: &[u8]) -> Result<Vec<Tid>, Malformed> {
     Ok(tids)
 }
 
+pub fn is_deleted_in_gist(page: Page) -> bool {
+    u16_at(page.0, FLAGS_AT) & GIST_DELETED != 0
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
