@@ -37,6 +37,17 @@ fn stop_ends_its_runs() {
 }
 
 #[test]
+fn a_table_that_is_excluded_loses_its_run() {
+    let (_cluster, db) = started(&[], CRAWL);
+    crawl(&db);
+    start(&db, &format!("exclude => '{{t}}', {CRAWL}"));
+    db.wait_until("SELECT count(*) = 0 FROM pg_stat_progress_vacuum");
+    start(&db, "exclude => '{t}'");
+    see_it_work(&db);
+    assert_eq!((counted(&db, "t", "vacuum_count"), shown(&db, "reason IS NULL")), (1, "t".into()));
+}
+
+#[test]
 fn a_stop_that_is_rolled_back_leaves_it_at_work() {
     let (_cluster, db) = started(&[], "");
     see_it_work(&db);

@@ -43,6 +43,11 @@ impl Charter {
         state.append(0, 1, &[(CHARTER, json!({ "state": self }))]);
     }
 
+    /// What decides which tables of a database it does.
+    pub fn scope(&self) -> impl PartialEq {
+        (self.role, &self.tables, &self.exclude, &self.search_path)
+    }
+
     /// By default, it and its runs leave half of the worker slots to others.
     pub fn jobs(&self, settings: &Settings) -> u32 {
         self.jobs.unwrap_or(settings.workers.min((settings.slots / 2).saturating_sub(2)).max(1))

@@ -240,6 +240,12 @@ impl Leader {
             (_, Ok(Found::Databases(list, complaints))) => {
                 self.troubles.remove(&0);
                 self.troubles.extend((!complaints.is_empty()).then(|| (0, complaints.join("; "))));
+                // No table that has just been left out may have a turn, or keep one.
+                if self.charter.as_ref().map(Charter::scope)
+                    != self.candidate.as_ref().map(Charter::scope)
+                {
+                    self.set_databases(Vec::new());
+                }
                 self.set_databases(list);
                 if self.charter != self.candidate {
                     self.charter = self.candidate.take();
