@@ -39,13 +39,22 @@ impl Side {
             .map(|name| cluster.connect_to(name, "postgres"))
     }
 
-    /// A real day is long enough for autovacuum to come wherever it is due. Here it would be chance
-    /// whether it comes before the next day's work, in each twin.
+    /// Left to chance, autovacuum would come between a day and its night in one twin and not in the
+    /// other. An index that gets two vacuums instead of one is then smaller for good.
+    fn set_naptime(&self, seconds: u32) {
+        self.db.run(&format!(
+            "ALTER SYSTEM SET autovacuum_naptime = {seconds}; SELECT pg_reload_conf()"
+        ));
+    }
+
+    /// A real day is long enough for autovacuum to come wherever it is due.
     fn await_autovacuum(&self) {
+        self.set_naptime(1);
         self.db.wait_until("TABLE autovacuum_is_idle");
     }
 
     fn work(&self, day: u32) {
+        self.set_naptime(3600);
         self.db.run(&format!("UPDATE calendar SET day = {day}; CALL work()"));
         self.db.flush_statistics();
     }
@@ -117,6 +126,10 @@ fn nights(seed: u64, count: u32) -> Vec<String> {
         match trouble {
             Some(trouble) => trouble.strike(night, [&mut core, &mut ours], &mut dice),
             None => [&core, &ours].iter().for_each(|side| side.work(night)),
+        }
+        // On some nights autovacuum has been there first, and on the others it comes afterwards.
+        if night % 3 == 0 {
+            [&core, &ours].iter().for_each(|side| side.await_autovacuum());
         }
         // After half of the troubles, somebody runs the job again before the day begins.
         if trouble.is_none() || dice.one_in(2) {
