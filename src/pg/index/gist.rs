@@ -1,7 +1,6 @@
 //! GiST's deleted pages. Only the vacuum after the one that deleted them makes them reusable, and
 //! unlike a B-tree it keeps no count of them.
 
-use super::Index;
 use crate::pg::storage::buffer::{Pinned, ReadOnly, Ring, Source};
 use crate::pg::storage::relation::Relation;
 use model::inspect::bloat::entries::is_deleted_in_gist;
@@ -10,7 +9,7 @@ use pgrx::pg_sys;
 /// Two of these are about the twentieth for which the server would scan a B-tree.
 const SAMPLE_PAGES: u32 = 32;
 
-struct Gist<'a>(&'a Index);
+struct Gist<'a>(&'a Relation);
 
 // SAFETY: its pages can only be read.
 unsafe impl Source for Gist<'_> {
@@ -22,7 +21,7 @@ unsafe impl Source for Gist<'_> {
 }
 
 /// Whether many are not in the free space map.
-pub(super) fn hides_deleted_pages(index: &Index) -> bool {
+pub(super) fn hides_deleted_pages(index: &Relation) -> bool {
     let (pages, ring) = (index.pages(), Ring::new(0));
     let sample = (0..pages).step_by(pages.div_ceil(SAMPLE_PAGES).max(1) as usize);
     let hidden = sample.filter(|&block| {
