@@ -4,6 +4,7 @@ use super::budget::Budget;
 use super::outcome::{Hold, Need, Outcome, Turned};
 use super::scheduler::{Action, Event, Next, Scheduler};
 use super::state::{Access, Claim, Outline};
+use super::waits::Waits;
 use std::time::Duration;
 
 const START: Duration = Duration::ZERO;
@@ -75,4 +76,38 @@ fn the_survey_goes_on_if_all_that_it_has_found_is_lost() {
         scheduler.handle(ends, action, event);
     }
     assert_eq!(started(&mut scheduler, late), Action::Select { database: 1 });
+}
+
+/// Each job lasts for `steps` actions, and each database has one table with work.
+fn jobs_make_progress(databases: usize, steps: u64) {
+    let (mut waits, mut is_due) = (Waits::default(), vec![true; databases]);
+    while let before @ 1.. = is_due.iter().filter(|&&it| it).count() {
+        let outline = |at| Outline { waited: waits.of((at as u32, 0)).jobs, ..Outline::default() };
+        let outlines = Vec::from_iter((0..databases).map(outline));
+        let (mut scheduler, mut now) = (Scheduler::new(budget(Some(steps)), 1, &outlines), START);
+        while let Next::Start(action) = scheduler.next(now) {
+            let database = scheduler.database_of(action);
+            let found = is_due[database].then_some(Claim { database, oid: 1, ..Claim::default() });
+            let event = match action {
+                Action::Select { .. } => Event::Selected { batches: 1, parents: Vec::new() },
+                Action::Survey { .. } => {
+                    Event::Surveyed { found: Vec::from_iter(found), is_whole: true }
+                }
+                Action::Turn { .. } => {
+                    is_due[database] = false;
+                    Event::Turned(Turned { outcome: Some(Outcome::Done), need: Need::Nothing })
+                }
+                Action::Close { .. } => Event::Ended,
+            };
+            now += Duration::from_secs(1);
+            scheduler.handle(now, action, event);
+        }
+        waits.update(0, scheduler.services(|at| (at as u32, None)));
+        assert!(is_due.iter().filter(|&&it| it).count() < before, "{databases}, {steps}");
+    }
+}
+
+#[test]
+fn work_that_a_job_has_found_and_left_comes_before_databases_that_are_clean() {
+    (2..40).for_each(|databases| (6..60).for_each(|steps| jobs_make_progress(databases, steps)));
 }

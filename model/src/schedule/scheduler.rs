@@ -225,15 +225,20 @@ impl Scheduler {
         about: impl Fn(usize) -> (u32, Option<u32>) + 'a,
     ) -> impl Iterator<Item = (Key, Service)> {
         let about = Vec::from_iter((0..self.databases.len()).map(about));
-        let databases =
-            Vec::from_iter(self.databases.iter().zip(&about).map(|(database, about)| {
-                let service = match about.1 {
-                    _ if database.is_seen() => Service::Served,
-                    Some(heap) if database.has_survey => Service::UpTo(heap),
-                    _ => Service::Unserved,
-                };
-                ((about.0, 0), service)
-            }));
+        let (mut lacks_time, mut had_turn) = (vec![false; about.len()], vec![false; about.len()]);
+        for table in &self.tables {
+            lacks_time[table.claim.database] |= matches!(table.need, Need::Turn | Need::Time);
+            had_turn[table.claim.database] |= table.need != Need::Turn && table.turns > 0;
+        }
+        let databases = Vec::from_iter(self.databases.iter().enumerate().map(|(at, database)| {
+            let service = match about[at].1 {
+                _ if database.is_seen() && !lacks_time[at] => Service::Served,
+                _ if database.is_seen() && had_turn[at] => Service::UpTo(0),
+                Some(heap) if database.has_survey => Service::UpTo(heap),
+                _ => Service::Unserved,
+            };
+            ((about[at].0, 0), service)
+        }));
         let heaps = self.tables.iter().filter(|table| !table.claim.is_parent).map(move |table| {
             let could_not_begin = match table.need {
                 Need::Turn | Need::Release | Need::Horizon(_) => table.need.is_left(),

@@ -126,6 +126,6 @@ pub struct Outline {
     pub is_old: bool,
     /// Its `datfrozenxid` is to be brought up to date even if no table is due.
     pub owes_close: bool,
-    /// The jobs in a row that have not looked at it.
+    /// The jobs in a row that have not got through it.
     pub waited: u32,
 }

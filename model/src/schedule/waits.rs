@@ -1,4 +1,4 @@
-//! For how many jobs each due table has had no turn, and each database no look. It is stored by name.
+//! For how many jobs each due table has had no turn, and each database no service. It is stored by name.
 
 use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
@@ -18,6 +18,9 @@ pub struct Wait {
     /// The heap at which the last look at the database ran out of time.
     #[serde(default)]
     pub next_heap: u32,
+    /// The last job has begun the database, and it has kept its place for that.
+    #[serde(default)]
+    is_begun: bool,
 }
 
 /// What a job has done for a table or a database.
@@ -25,7 +28,7 @@ pub struct Wait {
 pub enum Service {
     Served,
     Unserved,
-    /// A database has been looked at up to this heap.
+    /// The time ran out in a database, which has been looked at up to this heap, or with 0 all over.
     UpTo(u32),
 }
 
@@ -57,7 +60,11 @@ impl Waits {
                     continue;
                 }
                 Service::Unserved => Wait { jobs: before.jobs + 1, run_id, ..before },
-                Service::UpTo(next_heap) => Wait { jobs: 0, run_id, next_heap },
+                // Known work goes before a look that may find none, but must not take every job.
+                Service::UpTo(next_heap) => {
+                    let jobs = if before.is_begun { 0 } else { before.jobs + 1 };
+                    Wait { jobs, run_id, next_heap, is_begun: !before.is_begun }
+                }
             };
             if key.1 == 0 || before.jobs > 0 || self.0.len() < MOST_ENTRIES {
                 self.0.insert(text(key), wait);

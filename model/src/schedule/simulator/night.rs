@@ -18,6 +18,8 @@ const HEAPS_PER_BATCH: usize = 2;
 pub struct Night {
     pub is_done: bool,
     pub has_crashed: bool,
+    /// It has left a table's indexes to autovacuum.
+    pub has_handed_over: bool,
     /// From its start.
     pub took: f64,
     /// The tables that have had a turn.
@@ -258,6 +260,7 @@ impl Job<'_> {
         }
         self.night.served.push(at);
         let (time, vacuumed) = self.vacuum(at, end - now);
+        self.night.has_handed_over |= vacuumed.has_handed_over;
         let can_go_on = vacuumed.can_go_on || turn.until.is_some();
         (time, Vacuumed { can_go_on, hold, ..vacuumed }.turned())
     }

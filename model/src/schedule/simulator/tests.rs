@@ -91,9 +91,8 @@ fn no_job_idles_or_quits_while_it_has_budget_and_work() {
             let pause = if has_yielded { LONGEST_BACKOFF } else { LONGEST_PAUSE }.as_secs_f64();
             let place = format!("seed {seed}, day {}: {night:?}", start / DAY);
             assert!(night.longest_idle <= pause + 1.0, "{place}");
-            let is_handed_over = world.tables.iter().any(|table| table.is_handed_over);
             assert!(
-                night.is_done || is_handed_over || night.took >= window - pause / 4.0,
+                night.is_done || night.has_handed_over || night.took >= window - pause / 4.0,
                 "{place}"
             );
             assert!(night.took <= window + world.connect + world.look + 60.0, "{place}");
