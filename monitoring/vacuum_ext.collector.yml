@@ -16,7 +16,7 @@ metrics:
     query_ref: health
   - metric_name: vacuum_ext_jobs_recorded
     type: gauge
-    help: 'The calls of maintain that job_history has.'
+    help: 'The calls of maintain and the hours of the launcher that job_history has.'
     values: [jobs]
     query: |
       SELECT count(*) AS jobs FROM vacuum_ext.job_history
@@ -59,5 +59,5 @@ queries:
     query: |
       SELECT tables_due, tables_done, tables_left, wal_bytes,
              extract(epoch FROM finished_at - started_at)::float8 AS seconds
-      FROM vacuum_ext.job_history WHERE finished_at IS NOT NULL
+      FROM vacuum_ext.job_history WHERE finished_at IS NOT NULL AND name IS DISTINCT FROM 'launcher'
       ORDER BY run_id DESC LIMIT 1

@@ -7,7 +7,8 @@ CREATE FUNCTION vacuum_ext.start(
     cost_limit integer DEFAULT NULL,
     max_cost_limit integer DEFAULT NULL,
     max_wal_rate text DEFAULT NULL,
-    max_standby_lag text DEFAULT NULL
+    max_standby_lag text DEFAULT NULL,
+    reindex boolean DEFAULT false
 ) RETURNS void
 LANGUAGE c VOLATILE PARALLEL UNSAFE
 AS 'MODULE_PATHNAME', 'vacuum_ext_start';
@@ -28,8 +29,8 @@ COMMENT ON FUNCTION vacuum_ext.resume IS
 CREATE FUNCTION vacuum_ext.launcher() RETURNS TABLE (
     state text, pid integer, since timestamptz, role regrole, databases text[], tables text[],
     exclude text[], jobs integer, cost_delay_ms double precision, cost_limit integer,
-    max_cost_limit integer, max_wal_rate bigint, max_standby_lag bigint, current_cost_limit integer,
-    tables_due integer, tables_running integer, reason text)
+    max_cost_limit integer, max_wal_rate bigint, max_standby_lag bigint, reindex boolean,
+    current_cost_limit integer, tables_due integer, tables_running integer, reason text)
 LANGUAGE c VOLATILE PARALLEL UNSAFE ROWS 1
 AS 'MODULE_PATHNAME', 'vacuum_ext_launcher';
 COMMENT ON FUNCTION vacuum_ext.launcher IS 'The row of the view vacuum_ext.launcher.';

@@ -23,7 +23,8 @@ CREATE PROCEDURE vacuum_ext.maintain(
     databases text[] DEFAULT NULL,
     jobs integer DEFAULT 1,
     fail_on text DEFAULT 'error',
-    replace_autovacuum boolean DEFAULT false
+    replace_autovacuum boolean DEFAULT false,
+    reindex boolean DEFAULT false
 ) LANGUAGE c
 AS 'MODULE_PATHNAME', 'vacuum_ext_maintain';
 COMMENT ON PROCEDURE vacuum_ext.maintain IS
@@ -51,7 +52,12 @@ SELECT * FROM vacuum_ext.rows_of('job_rows') AS kept (
     tables_left bigint,
     wal_bytes bigint,
     reason text,
-    databases jsonb
+    databases jsonb,
+    name text,
+    pages_read bigint,
+    pages_dirtied bigint,
+    delay_ms bigint,
+    analyzed bigint
 ) WITH NO DATA;
 CREATE UNIQUE INDEX job_rows_key ON vacuum_ext.job_rows (role_oid, number, run_id);
 REFRESH MATERIALIZED VIEW vacuum_ext.job_rows;
@@ -66,7 +72,7 @@ SELECT j.run_id, j.started_at, j.finished_at, j.role,
     j.tables_due, j.tables_done, j.tables_left, j.wal_bytes,
     CASE WHEN fate.is_killed THEN 'Its process was terminated, or the server went down.'
         ELSE j.reason END AS reason,
-    j.databases
+    j.databases, j.name, j.pages_read, j.pages_dirtied, j.delay_ms, j.analyzed
 FROM vacuum_ext.job_rows j
 CROSS JOIN LATERAL (SELECT CASE
     WHEN j.finished_at IS NOT NULL OR pg_catalog.pg_is_in_recovery() THEN false
@@ -84,7 +90,8 @@ END AS is_killed) AS fate
 WHERE pg_catalog.pg_has_role(j.role_oid, 'USAGE')
     OR pg_catalog.pg_has_role('pg_stat_scan_tables', 'USAGE')
     OR pg_catalog.pg_has_role('pg_read_all_stats', 'USAGE');
-COMMENT ON VIEW vacuum_ext.job_history IS 'The last 100 calls of maintain by each role, and how each ended.';
+COMMENT ON VIEW vacuum_ext.job_history IS
+    'The last 100 calls of maintain by each role, and the last 100 hours of the launcher.';
 GRANT SELECT ON vacuum_ext.job_history TO PUBLIC;
 
 CREATE TYPE vacuum_ext.finding AS (

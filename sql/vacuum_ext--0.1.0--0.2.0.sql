@@ -1,4 +1,4 @@
--- The first step from 0.1.0, which moves the store. It leaves to the next script whatever that one
+-- The first step from 0.1.0, which moves the store. It leaves to the next script some of what that one
 -- replaces or drops anyway: the old tables, the view progress, and the routines that gain arguments.
 
 -- This changes nothing. It locks the view before its table, as a reader does.

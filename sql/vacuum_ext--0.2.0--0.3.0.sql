@@ -1,5 +1,4 @@
--- This also finishes the update from 0.1.0, whose first step creates nothing that is dropped here.
--- The helpers come first, and are dropped at the end.
+-- This also finishes the update from 0.1.0. The helpers come first, and are dropped at the end.
 
 DO $$
 BEGIN
@@ -111,11 +110,16 @@ AS 'MODULE_PATHNAME', 'vacuum_ext_reset_history';
 COMMENT ON FUNCTION vacuum_ext.reset_history IS
     'Empties history and job_history, and forgets what earlier runs left for the next.';
 
+-- These change nothing. They lock each view before its rows, as a reader does.
+ALTER VIEW vacuum_ext.history SET (security_barrier = true);
+ALTER VIEW vacuum_ext.job_history SET (security_barrier = true);
+
 -- A materialized view cannot gain a column, so new ones take the rows over. Older evidence for
 -- relfrozenxid misses an XID that a multixact has carried to a block that was done. The position stays.
 ALTER MATERIALIZED VIEW vacuum_ext.state_rows RENAME TO old_state_rows;
 ALTER MATERIALIZED VIEW vacuum_ext.history_rows RENAME TO old_history_rows;
-DROP INDEX IF EXISTS vacuum_ext.state_rows_key, vacuum_ext.history_rows_key;
+ALTER MATERIALIZED VIEW vacuum_ext.job_rows RENAME TO old_job_rows;
+DROP INDEX IF EXISTS vacuum_ext.state_rows_key, vacuum_ext.history_rows_key, vacuum_ext.job_rows_key;
 
 CREATE OR REPLACE FUNCTION vacuum_ext.rows_of(name text) RETURNS SETOF record
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -125,6 +129,9 @@ BEGIN
             CASE WHEN state -> 'pass' ? 'evidence' THEN jsonb_set(state, '{pass,evidence}', 'null') ELSE state END,
             0::oid
         FROM vacuum_ext.old_state_rows;
+    ELSIF name = 'job_rows' THEN
+        RETURN QUERY SELECT *, NULL::text, NULL::bigint, NULL::bigint, NULL::bigint, NULL::bigint
+        FROM vacuum_ext.old_job_rows;
     ELSE
         RETURN QUERY SELECT *, 0::oid, NULL::text, NULL::oid FROM vacuum_ext.old_history_rows;
     END IF;
@@ -212,6 +219,59 @@ WHERE pg_catalog.pg_has_role('pg_stat_scan_tables', 'USAGE')
 COMMENT ON VIEW vacuum_ext.history IS
     'The last runs on each heap that you may inspect, in any database that a job here visits, under the names that they had then.';
 
+CREATE MATERIALIZED VIEW vacuum_ext.job_rows USING heap WITH (vacuum_truncate = false) AS
+SELECT * FROM vacuum_ext.rows_of('job_rows') AS kept (
+    role_oid oid,
+    number bigint,
+    run_id bigint,
+    started_at timestamptz,
+    finished_at timestamptz,
+    role text,
+    outcome text,
+    tables_due bigint,
+    tables_done bigint,
+    tables_left bigint,
+    wal_bytes bigint,
+    reason text,
+    databases jsonb,
+    name text,
+    pages_read bigint,
+    pages_dirtied bigint,
+    delay_ms bigint,
+    analyzed bigint
+) WITH NO DATA;
+CREATE UNIQUE INDEX job_rows_key ON vacuum_ext.job_rows (role_oid, number, run_id);
+REFRESH MATERIALIZED VIEW vacuum_ext.job_rows;
+COMMENT ON MATERIALIZED VIEW vacuum_ext.job_rows IS 'Private: the rows behind vacuum_ext.job_history.';
+
+CREATE OR REPLACE VIEW vacuum_ext.job_history WITH (security_barrier) AS
+SELECT j.run_id, j.started_at, j.finished_at, j.role,
+    CASE WHEN fate.is_killed THEN 'killed' ELSE j.outcome END AS outcome,
+    j.tables_due, j.tables_done, j.tables_left, j.wal_bytes,
+    CASE WHEN fate.is_killed THEN 'Its process was terminated, or the server went down.'
+        ELSE j.reason END AS reason,
+    j.databases, j.name, j.pages_read, j.pages_dirtied, j.delay_ms, j.analyzed
+FROM vacuum_ext.job_rows j
+CROSS JOIN LATERAL (SELECT CASE
+    WHEN j.finished_at IS NOT NULL OR pg_catalog.pg_is_in_recovery() THEN false
+    WHEN EXISTS (
+        SELECT FROM pg_catalog.pg_locks l
+        JOIN pg_catalog.pg_database d ON d.oid OPERATOR(pg_catalog.=) l.database
+        WHERE d.datname OPERATOR(pg_catalog.=) pg_catalog.current_database()
+            AND l.locktype OPERATOR(pg_catalog.=) 'object' AND l.objsubid OPERATOR(pg_catalog.=) 2
+            AND l.classid OPERATOR(pg_catalog.=) 'pg_catalog.pg_extension'::pg_catalog.regclass::pg_catalog.oid
+            AND l.objid::bigint OPERATOR(pg_catalog.=) (j.run_id OPERATOR(pg_catalog.%) 4294967296)) THEN false
+    ELSE (SELECT pg_catalog.age(again.xmax) OPERATOR(pg_catalog.>)
+            pg_catalog.age(pg_catalog.pg_snapshot_xmin(pg_catalog.pg_current_snapshot())::pg_catalog.xid)
+        FROM vacuum_ext.job_rows again WHERE again.ctid OPERATOR(pg_catalog.=) j.ctid)
+END AS is_killed) AS fate
+WHERE pg_catalog.pg_has_role(j.role_oid, 'USAGE')
+    OR pg_catalog.pg_has_role('pg_stat_scan_tables', 'USAGE')
+    OR pg_catalog.pg_has_role('pg_read_all_stats', 'USAGE');
+COMMENT ON VIEW vacuum_ext.job_history IS
+    'The last 100 calls of maintain by each role, and the last 100 hours of the launcher.';
+
+CALL vacuum_ext.drop_unless_used('MATERIALIZED VIEW vacuum_ext.old_job_rows', 'vacuum_ext.job_history');
 CALL vacuum_ext.drop_unless_used('MATERIALIZED VIEW vacuum_ext.old_state_rows, vacuum_ext.old_history_rows',
     'vacuum_ext.history');
 
@@ -230,7 +290,8 @@ CREATE FUNCTION vacuum_ext.start(
     cost_limit integer DEFAULT NULL,
     max_cost_limit integer DEFAULT NULL,
     max_wal_rate text DEFAULT NULL,
-    max_standby_lag text DEFAULT NULL
+    max_standby_lag text DEFAULT NULL,
+    reindex boolean DEFAULT false
 ) RETURNS void
 LANGUAGE c VOLATILE PARALLEL UNSAFE
 AS 'MODULE_PATHNAME', 'vacuum_ext_start';
@@ -251,8 +312,8 @@ COMMENT ON FUNCTION vacuum_ext.resume IS
 CREATE FUNCTION vacuum_ext.launcher() RETURNS TABLE (
     state text, pid integer, since timestamptz, role regrole, databases text[], tables text[],
     exclude text[], jobs integer, cost_delay_ms double precision, cost_limit integer,
-    max_cost_limit integer, max_wal_rate bigint, max_standby_lag bigint, current_cost_limit integer,
-    tables_due integer, tables_running integer, reason text)
+    max_cost_limit integer, max_wal_rate bigint, max_standby_lag bigint, reindex boolean,
+    current_cost_limit integer, tables_due integer, tables_running integer, reason text)
 LANGUAGE c VOLATILE PARALLEL UNSAFE ROWS 1
 AS 'MODULE_PATHNAME', 'vacuum_ext_launcher';
 COMMENT ON FUNCTION vacuum_ext.launcher IS 'The row of the view vacuum_ext.launcher.';
@@ -269,15 +330,17 @@ DECLARE
 BEGIN
     FOREACH object IN ARRAY ARRAY['FUNCTION vacuum_ext.reset_history', 'FUNCTION vacuum_ext.start',
         'FUNCTION vacuum_ext.stop', 'FUNCTION vacuum_ext.resume', 'FUNCTION vacuum_ext.launcher', 'VIEW vacuum_ext.launcher',
-        'MATERIALIZED VIEW vacuum_ext.state_rows', 'MATERIALIZED VIEW vacuum_ext.history_rows']
+        'MATERIALIZED VIEW vacuum_ext.state_rows', 'MATERIALIZED VIEW vacuum_ext.history_rows',
+        'MATERIALIZED VIEW vacuum_ext.job_rows']
     LOOP
         EXECUTE pg_catalog.format('ALTER %s OWNER TO %s', object, relowner::pg_catalog.regrole)
-        FROM pg_catalog.pg_class WHERE oid OPERATOR(pg_catalog.=) 'vacuum_ext.job_rows'::pg_catalog.regclass;
+        FROM pg_catalog.pg_class WHERE oid OPERATOR(pg_catalog.=) 'vacuum_ext.run_id'::pg_catalog.regclass;
     END LOOP;
     FOR granted IN
         SELECT 'TABLE' AS kind, c.oid::pg_catalog.regclass::pg_catalog.text AS name, a.grantee
         FROM pg_catalog.pg_class c, pg_catalog.aclexplode(c.relacl) a
-        WHERE c.oid OPERATOR(pg_catalog.=) ANY ('{vacuum_ext.state_rows, vacuum_ext.history_rows}'::pg_catalog.regclass[])
+        WHERE c.oid OPERATOR(pg_catalog.=) ANY (
+                '{vacuum_ext.state_rows, vacuum_ext.history_rows, vacuum_ext.job_rows}'::pg_catalog.regclass[])
             AND a.grantee OPERATOR(pg_catalog.<>) c.relowner
         UNION
         SELECT 'FUNCTION', p.oid::pg_catalog.regprocedure::pg_catalog.text, a.grantee
@@ -452,7 +515,7 @@ COMMENT ON PROCEDURE vacuum_ext.run IS
     'Vacuums a table in parallel, in a transaction for each heap that holds back no other cleanup.';
 $sql$);
 
-CALL vacuum_ext.recreate('maintain', 'replace_autovacuum', $sql$
+CALL vacuum_ext.recreate('maintain', 'reindex', $sql$
 CREATE PROCEDURE vacuum_ext.maintain(
     time_budget interval DEFAULT NULL,
     tables text[] DEFAULT '{*}',
@@ -478,7 +541,8 @@ CREATE PROCEDURE vacuum_ext.maintain(
     databases text[] DEFAULT NULL,
     jobs integer DEFAULT 1,
     fail_on text DEFAULT 'error',
-    replace_autovacuum boolean DEFAULT false
+    replace_autovacuum boolean DEFAULT false,
+    reindex boolean DEFAULT false
 ) LANGUAGE c
 AS 'MODULE_PATHNAME', 'vacuum_ext_maintain';
 COMMENT ON PROCEDURE vacuum_ext.maintain IS

@@ -1,6 +1,6 @@
 //! A Citus coordinator with two workers, where the server has Citus.
 
-use crate::support::{Cluster, Session};
+use crate::support::{Cluster, Session, wait_for};
 
 /// The nodes reach each other through their sockets only, and report to nobody.
 const SETTINGS: [&str; 5] = [
@@ -67,5 +67,17 @@ fn every_way_cleans_every_shard() {
                         WHERE relation ~ '^public.orders_[0-9]+$' AND tuples_removed > 0";
             assert_eq!(worker.int(ours), 2 * round, "{way}");
         }
+    }
+
+    db.run("SELECT run_command_on_all_nodes('SELECT vacuum_ext.start()')");
+    for round in 4..=5 {
+        db.run(&format!("DELETE FROM orders WHERE id % {} <> 0", 1 << round));
+        wait_for("clean shards", || {
+            let [first, second] = workers.each_ref().map(contents);
+            (first.1 + second.1 == 32000 >> round).then_some(())
+        });
+    }
+    for node in workers.iter().chain([&db]) {
+        assert_eq!(node.text("SELECT concat(state, reason) FROM vacuum_ext.launcher"), "running");
     }
 }

@@ -3,5 +3,6 @@
 mod history;
 mod launcher;
 mod maintain;
+mod reindex;
 mod relations;
 pub mod shrink;

@@ -1,5 +1,5 @@
 //! Vacuums and shrinks with random options, under writers, cancels, crashes and power losses, with a stock standby.
-//! Beside each round run the scenes of `staged`, and the shrinks of `replication`.
+//! Beside each round run the scenes of `staged`, the shrinks of `replication`, and the launcher.
 //!
 //! | Variable | Meaning |
 //! |---|---|
@@ -35,6 +35,11 @@ const SETTINGS: &[&str] = &[
     "wal_keep_size = 512MB",
     "deadlock_timeout = 100ms",
     "log_min_error_statement = panic",
+    // The launcher comes for any dead row, and freezes new rows although the standby gives no feedback.
+    "autovacuum_naptime = 1",
+    "autovacuum_vacuum_threshold = 0",
+    "autovacuum_vacuum_scale_factor = 0",
+    "vacuum_ext.inject = 'fresh_always=on'",
 ];
 /// Replay waits for the snapshots that it conflicts with. One that it overlooks loses rows.
 const STANDBY_SETTINGS: &[&str] = &[
@@ -45,6 +50,9 @@ const STANDBY_SETTINGS: &[&str] = &[
     "wal_keep_size = 0",
     "fsync = off",
 ];
+
+const LAUNCH: &str = "SET ROLE janitor;
+    SELECT vacuum_ext.start('{postgres}', '{trees, bare, methods, toasted, large, ledger}')";
 
 const WRITERS: usize = 3;
 const TABLES: &[Table] =
@@ -71,7 +79,7 @@ fn writers_vacuums_and_crashes_lose_no_row() {
     staged::connect(&primary).try_run(include_str!("staged.sql")).unwrap();
     let db = primary.connect();
     db.try_run(include_str!("schema.sql")).unwrap();
-    db.run("SET wal_consistency_checking = ''");
+    db.run("SET wal_consistency_checking = ''; CREATE ROLE janitor SUPERUSER");
     for (table, size) in &TABLES[1..] {
         db.run(&format!(
             "CALL book('{table}', 0,
@@ -88,6 +96,7 @@ fn writers_vacuums_and_crashes_lose_no_row() {
         if tables == LARGE {
             primary.connect().run("CALL fill_large()");
         }
+        primary.connect().run(LAUNCH);
         let actors = Round { seed: (seed, round), tables, totals, state: Default::default() };
         thread::scope(|scope| {
             scope.spawn(|| replication.play(actors.seed, totals, || !actors.is_over()));
@@ -98,6 +107,7 @@ fn writers_vacuums_and_crashes_lose_no_row() {
             totals.standby_crashes.fetch_add(1, SeqCst);
         }
         let db = primary.connect();
+        stop_launcher(&db, totals);
         check_commits(&db, totals);
         standby.catch_up(&primary);
         let replica = standby.connect();
@@ -130,6 +140,18 @@ fn writers_vacuums_and_crashes_lose_no_row() {
     drop((primary, standby));
     assert!(totals.vacuums.load(SeqCst) > totals.interrupted.load(SeqCst), "{totals}");
     println!("torture, seed {seed}, {} s, no damage: {totals}", start.elapsed().as_secs());
+}
+
+/// It may have come back after the crash, and the checks need pages that stand still.
+fn stop_launcher(db: &Session, totals: &Totals) {
+    db.run("SELECT vacuum_ext.stop()");
+    db.wait_until("SELECT count(*) = 0 FROM pg_stat_activity WHERE backend_type ~ 'vacuum_ext'");
+    let runs = db.int(&format!(
+        "SELECT count(*) FROM vacuum_ext.history_rows WHERE role_oid = 'janitor'::regrole
+         AND outcome = 'done' AND run_id > {}",
+        totals.last_run_id.swap(db.int("SELECT last_value FROM vacuum_ext.run_id") as u64, SeqCst)
+    ));
+    totals.launched.fetch_add(runs as u64, SeqCst);
 }
 
 /// A server that never had the library takes over: core's `VACUUM` and new rows meet what we left.

@@ -252,7 +252,7 @@ impl Round<'_> {
         let signal = |function: &str| {
             format!(
                 "SELECT pg_{function}_backend(pid) FROM pg_stat_activity
-                 WHERE query ~ '^(CALL|SELECT . FROM) vacuum_ext|^VACUUM' AND state = 'active'
+                 WHERE query ~ '^(CALL|SELECT . FROM) vacuum_ext|^VACUUM|^vacuum_ext' AND state = 'active'
                    AND datname = current_database()
                  ORDER BY random() LIMIT 1"
             )

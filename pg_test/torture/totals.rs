@@ -20,6 +20,9 @@ pub struct Totals {
     /// Calls that returned without an error.
     pub vacuums: AtomicU64,
     pub jobs: AtomicU64,
+    /// The launcher's runs whose record has outlasted the crash, up to the run with the next number.
+    pub launched: AtomicU64,
+    pub last_run_id: AtomicU64,
     /// Those that moved rows.
     pub shrinks: AtomicU64,
     pub interrupted: AtomicU64,
@@ -56,6 +59,7 @@ impl Totals {
             &self.postponed,
             &self.lost_sectors,
             &self.shrinks,
+            &self.launched,
             &self.carried_in_runs,
             &self.carried_between_windows,
             &self.advanced_over_windows,
@@ -73,7 +77,7 @@ impl Totals {
 impl fmt::Display for Totals {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Totals { rounds, crashes, standby_crashes, vacuums, jobs, interrupted, .. } = self;
-        let Totals { stopped, several_passes, truncated, commits, shrinks, .. } = self;
+        let Totals { stopped, several_passes, truncated, commits, shrinks, launched, .. } = self;
         let Totals { searched, fell_short, postponed, power_losses, lost_sectors, .. } = self;
         let Totals { scenes, carried_in_runs, carried_between_windows, .. } = self;
         let Totals { advanced_over_windows, swaps_in_rebuilds, upserts_in_rebuilds, .. } = self;
@@ -86,7 +90,7 @@ impl fmt::Display for Totals {
              (at least {stopped:?} stopped early, {several_passes:?} with several index passes, \
              {truncated:?} truncating, {searched:?} with a search that succeeded, \
              {fell_short:?} with one that fell short, {postponed:?} pruning in Reap), \
-             {jobs:?} maintain jobs, {shrinks:?} shrinks that moved rows, \
+             {jobs:?} maintain jobs, {launched:?} runs of the launcher, {shrinks:?} shrinks that moved rows, \
              {interrupted:?} more cancelled or ended, \
              {standby_crashes:?} standby crashes, {commits} commits, \
              {scenes:?} staged scenes (aborted updaters moved {carried_in_runs:?} times in runs and \

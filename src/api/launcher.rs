@@ -36,6 +36,7 @@ fn start(call: &Call) {
         max_cost_limit: cost_limit(call, "max_cost_limit"),
         max_wal_rate,
         max_standby_lag,
+        reindex: call.bool("reindex").unwrap_or(false),
     };
     if let Some((least, most)) =
         charter.cost_limit.zip(charter.max_cost_limit).filter(|it| it.1 < it.0)

@@ -31,6 +31,7 @@ fn maintain(call: &Call) {
     let mut request = common_request(call);
     (request.is_job, request.options.lock_wait) = (true, lock_wait(call));
     request.replaces_autovacuum = replaces_autovacuum(call);
+    request.reindex = call.bool("reindex").unwrap_or(false);
     request.options.yield_to_locks = call.bool("yield_to_locks").unwrap_or(true);
     if request.options.truncate.is_none() {
         request.options.least_truncation = upkeep::LEAST_UNATTENDED_TRUNCATION;

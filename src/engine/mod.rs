@@ -1,5 +1,6 @@
 //! Vacuums one heap. `README.md` beside this file argues why that is safe.
 
+pub mod fresh;
 pub mod leader;
 pub mod options;
 pub mod plan;

@@ -7,7 +7,7 @@ use super::{bloat, heaps, upkeep};
 use crate::engine::options::Options;
 use crate::engine::plan::Plan;
 use crate::engine::steps::choose;
-use crate::pg::catalog::{Class, Target, security};
+use crate::pg::catalog::{self, Class, Target, security};
 use crate::pg::heap::{Heap, visibility_map};
 use crate::pg::process::lock::{self, Wait};
 use crate::pg::process::proc_array;
@@ -207,7 +207,8 @@ impl<'a> Advisor<'a> {
         // Such as most TOAST tables.
         let is_unused = pages == 0 && heap.class.rows < 0.0 && !is_asked_for;
         let is_due = worth::is_due_at_a_glance(pages, is_settled(heap).then_some(dead_rows));
-        if !(is_unused || is_due) || *past != Past::default() || heaps::is_catalog(target) {
+        if !(is_unused || is_due) || *past != Past::default() || catalog::is_for_the_system(target)
+        {
             return None;
         }
         let clock = aging::clock(Some(heap), aging::own_ages(target));
@@ -250,7 +251,7 @@ impl<'a> Advisor<'a> {
             chores.push(upkeep::Chore { pages: 1, clause });
         }
         let upkeep_pages = chores.iter().map(|chore| chore.pages).sum();
-        let is_catalog = heaps::is_catalog(target);
+        let is_catalog = catalog::is_for_the_system(target);
         // Whoever asks for a strategy gets it, however little there is to do.
         let is_settled = is_settled(heap)
             && plan.options.strategy.is_none()

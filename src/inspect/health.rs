@@ -28,16 +28,19 @@ struct Facts {
 pub fn check() -> Vec<Value> {
     const JOBS: &str = "
         SELECT run_id, extract(epoch FROM clock_timestamp() - started_at) AS seconds_ago, outcome, reason
-        FROM vacuum_ext.job_history ORDER BY run_id DESC LIMIT 100";
+        FROM vacuum_ext.job_history WHERE name IS NULL ORDER BY run_id DESC LIMIT 100";
     let clock = aging::clock(None, OwnAges::default());
+    let older_version = extension::older_version();
+    // Until the update no job is recorded, which `recording` says.
+    let jobs = || if older_version.is_some() { Vec::new() } else { views::select(JOBS, &()) };
     let facts = Facts {
         forced_mxid_age: clock.mxids.freeze_max_age,
         table_age: clock.xids.table_age(),
         members_used: aging::members_used(),
         holders: blockers::all(),
-        jobs: store::jobs_are_readable().then(|| views::select(JOBS, &())),
+        jobs: store::jobs_are_readable().then(jobs),
         flaws: store::flaws(),
-        older_version: extension::older_version(),
+        older_version,
     };
     views::select(include_str!("health.sql"), &facts)
 }

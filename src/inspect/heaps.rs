@@ -46,12 +46,6 @@ pub(super) fn check_is_readable(class: &Class) -> Result<(), Error> {
     Ok(())
 }
 
-/// Whether it is the server's or the extension's own, or the TOAST table of such a one.
-pub(super) fn is_catalog(target: Target) -> bool {
-    catalog::is_built_in(target.right_on)
-        || Class::find(target.right_on).is_some_and(|class| class.name.starts_with("vacuum_ext."))
-}
-
 pub fn with_toast(class: Class, wanted: bool) -> impl Iterator<Item = Target> {
     let toast = class.toast.filter(|_| wanted).map(|toast| Target::toast(toast, class.oid));
     [Target::table(class.oid, class.partition_of())].into_iter().chain(toast)

@@ -8,14 +8,14 @@ use super::history::journal::Journal;
 use super::request::Request;
 use crate::engine::options::Options;
 use crate::engine::report::Report;
-use crate::engine::{leader, verbose};
+use crate::engine::{fresh, leader, verbose};
 use crate::inspect::blockers::{self, Purpose};
 use crate::pg::Oid;
 use crate::pg::catalog::security::{self, SearchPath};
 use crate::pg::catalog::{self, Class, Kind, Target};
 use crate::pg::heap::{Heap, VacuumHeap};
 use crate::pg::index::Index;
-use crate::pg::process::lock::{Lock, Wait};
+use crate::pg::process::lock::{self, Lock, Wait};
 use crate::pg::process::server::Server;
 use crate::pg::process::watch::{Stop, Watch};
 use crate::pg::runtime::error::{Code, Error};
@@ -25,6 +25,7 @@ use crate::pg::stats::progress::Progress;
 use crate::pg::stats::{self, aging};
 use crate::pg::storage::buffer::Ring;
 use crate::pg::storage::relation::{Relation, Unavailable};
+use model::policy::fresh::Visit;
 use model::policy::memory::{Memory, WideHorizon};
 use model::schedule::outcome::Outcome;
 use std::time::{Duration, Instant};
@@ -168,6 +169,15 @@ fn lock_and_vacuum(
     Ok(Report { started_at, ..report })
 }
 
+/// The launcher's visit to a heap's new rows, with the milliseconds that it slept. `None` if the
+/// heap is not to be had at once. Call it inside `each_vacuum`.
+pub fn freeze_new_rows(target: Target, options: &Options, horizon: u32) -> Option<(Visit, f64)> {
+    let relation = claim(target.oid).then(|| open(target, || Wait::No))?.ok()??;
+    let heap = VacuumHeap::new(relation).ok()?;
+    heap.keep_lock();
+    Some(fresh::freeze(&heap, options, horizon))
+}
+
 fn hand_to_core(table: &Relation, options: &Options) -> Report {
     let (server, started_at) = (Server::now(), Some(store::clock()));
     let (clock, ring) =
@@ -184,7 +194,7 @@ fn hand_to_core(table: &Relation, options: &Options) -> Report {
 
 /// A job that waited for another's lock would make it yield. A dropped heap is anybody's.
 pub fn claim(table: Oid) -> bool {
-    Class::find(table).is_none_or(|class| store::try_claim(&class))
+    Class::find(table).is_none_or(|class| lock::claim(&class, false))
 }
 
 /// `None` if the lock is not to be had.

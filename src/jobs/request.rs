@@ -16,8 +16,17 @@ pub struct Request {
     pub replaces_autovacuum: bool,
     /// It is `maintain`'s: it goes on where the last stopped, and leaves others' work to them.
     pub is_job: bool,
+    /// The job may rebuild indexes.
+    pub reindex: bool,
 }
-pointer_free!(Request { options, process_toast, and_analyze, replaces_autovacuum, is_job });
+pointer_free!(Request {
+    options,
+    process_toast,
+    and_analyze,
+    replaces_autovacuum,
+    is_job,
+    reindex
+});
 
 impl Request {
     pub fn has_block_range(&self) -> bool {

@@ -3,6 +3,7 @@
 pub mod aging;
 pub mod budget;
 pub mod eager;
+pub mod fresh;
 pub mod memory;
 pub mod past;
 pub mod search;

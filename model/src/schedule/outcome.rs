@@ -32,6 +32,8 @@ pub enum Need {
     /// Somebody else must let go of it.
     Release,
     Horizon(Hold),
+    /// It has had all else, and some of its indexes are mostly waste.
+    Rebuild,
     /// Another turn in this job would end as the last one did.
     NextJob,
 }

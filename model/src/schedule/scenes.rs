@@ -111,3 +111,34 @@ fn jobs_make_progress(databases: usize, steps: u64) {
 fn work_that_a_job_has_found_and_left_comes_before_databases_that_are_clean() {
     (2..40).for_each(|databases| (6..60).for_each(|steps| jobs_make_progress(databases, steps)));
 }
+
+#[test]
+fn a_rebuild_waits_for_every_vacuum_and_for_datfrozenxid() {
+    let old = Claim { oid: 1, urgency: 2.5, is_past_forced_age: true, ..Claim::default() };
+    let mut scheduler = having_found(&[old, Claim { oid: 2, ..Claim::default() }], Some(100));
+    let (turn, close) = (|table| Action::Turn { table }, Action::Close { database: 0 });
+    let done = |need| Event::Turned(Turned { outcome: Some(Outcome::Done), need });
+    for (expected, event) in [
+        (turn(0), done(Need::Rebuild)),
+        (close, Event::Ended),
+        (turn(1), done(Need::Nothing)),
+        (turn(0), done(Need::Nothing)),
+        (close, Event::Ended),
+    ] {
+        assert_eq!(started(&mut scheduler, START), expected);
+        scheduler.handle(START, expected, event);
+    }
+    assert!(scheduler.next(START) == Next::End && scheduler.is_done());
+}
+
+#[test]
+fn no_rebuild_begins_while_an_old_table_waits_for_its_lock() {
+    let old = Claim { oid: 1, urgency: 1.5, ..Claim::default() };
+    let mut scheduler = having_found(&[old, Claim { oid: 2, ..Claim::default() }], Some(100));
+    let late = Duration::from_secs(90);
+    for need in [Need::Release, Need::Rebuild] {
+        let action = started(&mut scheduler, late);
+        scheduler.handle(late, action, Event::Turned(Turned { outcome: None, need }));
+    }
+    assert!(matches!(scheduler.next(late), Next::Wait(_)));
+}

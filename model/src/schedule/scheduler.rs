@@ -103,6 +103,8 @@ enum Stage {
     Again,
     /// A table that has run out of time once will take all that there is.
     Rest,
+    /// It can take the rest of any window and keep nothing, so it must cost no table its vacuum.
+    Rebuild,
 }
 
 type Entry = (Stage, u64, Action);
@@ -242,7 +244,7 @@ impl Scheduler {
         let heaps = self.tables.iter().filter(|table| !table.claim.is_parent).map(move |table| {
             let could_not_begin = match table.need {
                 Need::Turn | Need::Release | Need::Horizon(_) => table.need.is_left(),
-                Need::Nothing | Need::Pass | Need::Time | Need::NextJob => false,
+                Need::Nothing | Need::Pass | Need::Time | Need::Rebuild | Need::NextJob => false,
             };
             let waits = could_not_begin && !table.was_vacuumed;
             let service = if waits { Service::Unserved } else { Service::Served };
@@ -352,7 +354,15 @@ impl Scheduler {
         self.place_found();
         // What was found may have gone with its database.
         let turn = self.first_in(now, Stage::Rescue, Stage::Rest);
-        turn.or_else(|| self.first_in(now, Stage::Survey, Stage::Survey))
+        turn.or_else(|| self.first_in(now, Stage::Survey, Stage::Survey)).or_else(|| {
+            self.first_in(now, Stage::Rebuild, Stage::Rebuild).filter(|_| self.may_rebuild(now))
+        })
+    }
+
+    /// A table that waits has the first half of the budget for itself, and an old one all of it.
+    fn may_rebuild(&self, now: Duration) -> bool {
+        let is_early = self.budget.left(now).is_some_and(|left| left > now);
+        !self.alarms.iter().any(|&(_, table)| is_early || self.tables[table].claim.class() < 2)
     }
 
     /// The first entry of these stages that can start. It parks those of delayed databases.
@@ -373,15 +383,17 @@ impl Scheduler {
     }
 
     /// Two of us on one table would take turns to yield. And a parent comes after its children.
+    /// A rebuild needs room for a second copy of an index, so there is one at a time.
     fn may_start(&self, (stage, _, action): Entry) -> bool {
         let Action::Turn { table } = action else { return true };
         let ours = &self.tables[table].claim;
-        !self.running.iter().any(|&((.., other), _)| {
+        !self.running.iter().any(|&((its_stage, _, other), _)| {
             let Action::Turn { table } = other else { return false };
             let theirs = &self.tables[table].claim;
             let is_neighbour = theirs.database == ours.database;
             (theirs.oid == ours.oid && (is_neighbour || ours.is_shared))
                 || (stage == Stage::Parent && is_neighbour && !theirs.is_parent)
+                || [stage, its_stage] == [Stage::Rebuild; 2]
         })
     }
 
@@ -440,6 +452,7 @@ impl Scheduler {
                 self.requeue(at, Stage::Parent)
             }
             Need::Pass => self.requeue(at, Stage::Again),
+            Need::Rebuild => self.leave_for_last(at),
             Need::Time | Need::Turn if stage == Stage::Old => self.go_first(at),
             // The time that an old table has left over is not for bloat.
             Need::Time | Need::Turn if claim.class() < 2 => self.requeue(at, Stage::Old),
@@ -463,6 +476,15 @@ impl Scheduler {
         let database = self.tables[table].claim.database as u64;
         let place = if stage == Stage::Old { self.places } else { database };
         self.put_back((stage, place, Action::Turn { table }));
+    }
+
+    /// Whatever its age was, `datfrozenxid` need not wait for it any longer.
+    fn leave_for_last(&mut self, table: usize) {
+        self.end(table);
+        let claim = &mut self.tables[table].claim;
+        (claim.urgency, claim.is_past_forced_age) = (0.0, false);
+        self.databases[claim.database].open[claim.class()] += 1;
+        self.requeue(table, Stage::Rebuild);
     }
 
     /// For a table that has come before the other old ones, and still does.

@@ -1,6 +1,8 @@
 //! The launcher: autovacuum's work, all day.
 
+mod day;
 mod life;
+mod new_rows;
 mod rights;
 mod work;
 

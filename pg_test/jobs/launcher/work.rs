@@ -119,16 +119,6 @@ fn it_makes_no_run_while_a_snapshot_holds_the_rows_and_comes_when_that_ends() {
 }
 
 #[test]
-fn stubs_that_a_run_has_left_get_their_index_pass_before_autovacuum_would_come() {
-    let (_cluster, db) = started(&[], "");
-    fill(&db, "t", 200_000);
-    change(&db, "ALTER TABLE t SET (autovacuum_vacuum_scale_factor = 0)");
-    change(&db, "DELETE FROM t WHERE id <= 60");
-    wait_for_count(&db, "t", "vacuum_count > 1 AND n_dead_tup = 0");
-    assert_eq!(db.entries("t_pkey"), 199_940);
-}
-
-#[test]
 fn beside_autovacuum_it_cancels_none_and_leaves_it_nothing() {
     let (cluster, db) =
         started(&["autovacuum = on", "autovacuum_naptime = 1", "deadlock_timeout = 20ms"], "");
@@ -201,4 +191,32 @@ fn a_run_that_a_standby_has_stalled_gives_way_to_a_forced_autovacuum() {
     db.burn_xids(100_001);
     db.run("ALTER SYSTEM SET autovacuum = on; SELECT pg_reload_conf()");
     wait_for_count(&db, "t", "autovacuum_count > 0");
+}
+
+#[test]
+fn an_hour_of_its_work_is_one_row_that_hides_no_failed_job() {
+    let (_cluster, db) = started(&[], "");
+    db.refuses("CALL vacuum_ext.maintain(tables => '{nothing}', fail_on => 'danger')", "55000");
+    (0..2).for_each(|_| see_it_work(&db));
+    db.run("SELECT vacuum_ext.stop()");
+    let hours = "FROM vacuum_ext.job_history WHERE name = 'launcher'";
+    db.wait_until(&format!("SELECT sum(tables_done) = 2 AND sum(analyzed) = 2 {hours}"));
+    assert!(db.is(&format!(
+        "SELECT count(*) = count(DISTINCT date_trunc('hour', started_at, 'UTC')) AND every(outcome = 'done')
+             AND sum(pages_read) >= 10
+             AND sum(wal_bytes) = (SELECT sum(wal_bytes) FROM vacuum_ext.history) {hours}"
+    )));
+    let check = "SELECT severity FROM vacuum_ext.health() WHERE check_name = 'last_job'";
+    assert_eq!(db.text(check), "warning");
+}
+
+/// `auto` would leave these stubs, and the count that they make up would bring a second run.
+#[test]
+fn a_run_for_the_threshold_does_not_leave_it_reached() {
+    let (_cluster, db) = started(&[], "");
+    fill(&db, "t", 200_000);
+    db.run("ALTER TABLE t SET (autovacuum_vacuum_scale_factor = 0)");
+    change(&db, "DELETE FROM t WHERE id <= 60");
+    wait_for_count(&db, "t", "vacuum_count > 1 AND n_dead_tup = 0");
+    assert_eq!((counted(&db, "t", "vacuum_count"), db.entries("t_pkey")), (2, 199_940));
 }

@@ -12,4 +12,4 @@ pub(super) mod scan;
 mod scanner;
 pub mod truncate;
 pub(super) mod unread;
-mod update_map;
+pub(super) mod update_map;

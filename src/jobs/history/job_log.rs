@@ -1,16 +1,23 @@
-//! Writes `job_history`: a row when a job begins, which another replaces when it ends.
+//! Writes `job_history`: a row when a job begins, which another replaces when it ends. The launcher
+//! has one for each hour, which grows.
 
+use super::bill::Bill;
 use super::journal::Journal;
 use super::state;
 use crate::pg::Oid;
 use crate::pg::catalog::security;
-use crate::pg::sql::store::log::Key;
-use crate::pg::sql::store::{self, Running, Store};
+use crate::pg::process::lock::Kept;
+use crate::pg::sql::store::log::{Entry, Key};
+use crate::pg::sql::store::{self, Store};
 use model::schedule::waits::{self, Service};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use std::ops::AddAssign;
 
-const JOBS_PER_ROLE: i64 = 100;
+/// Of each role and name.
+const ROWS_KEPT: u32 = 100;
+const LAUNCHER: &str = "launcher";
+const HOUR_MICROS: i64 = 3_600_000_000;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -20,15 +27,25 @@ pub enum Ending {
     Failed,
 }
 
-#[derive(Clone, Copy, Default, Serialize)]
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, Serialize)]
 pub struct Counts {
     pub tables_due: u64,
     pub tables_done: u64,
     pub tables_left: u64,
-    pub wal_bytes: u64,
+    #[serde(flatten)]
+    pub bill: Bill,
 }
 
-#[derive(Serialize)]
+impl AddAssign for Counts {
+    fn add_assign(&mut self, other: Self) {
+        self.tables_due += other.tables_due;
+        self.tables_done += other.tables_done;
+        self.tables_left += other.tables_left;
+        self.bill += other.bill;
+    }
+}
+
+#[derive(Deserialize, Serialize)]
 pub struct InDatabase {
     pub database: String,
     #[serde(flatten)]
@@ -48,32 +65,34 @@ pub struct Summary {
 
 impl Summary {
     pub fn new(outcome: Ending, reason: Option<String>, databases: Vec<InDatabase>) -> Self {
-        let sum = |of: fn(&Counts) -> u64| databases.iter().map(|each| of(&each.counts)).sum();
-        let counts = Counts {
-            tables_due: sum(|counts| counts.tables_due),
-            tables_done: sum(|counts| counts.tables_done),
-            tables_left: sum(|counts| counts.tables_left),
-            wal_bytes: sum(|counts| counts.wal_bytes),
-        };
+        let mut counts = Counts::default();
+        databases.iter().for_each(|each| counts += each.counts);
         Self { outcome, reason, counts, databases }
+    }
+
+    fn row(&self) -> Value {
+        let mut row = serde_json::to_value(self).expect("a summary is plain data");
+        row["finished_at"] = store::clock().into();
+        row
     }
 }
 
 pub struct JobLog {
     role: (Oid, String),
+    name: Option<&'static str>,
     started_at: i64,
     run_id: Option<i64>,
-    _running: Option<Running>,
+    _running: Option<Kept>,
 }
 
 impl JobLog {
     pub fn begin(journal: &mut Journal) -> Self {
         let (role, started_at) = (security::current_role(), store::clock());
-        let mut log = Self { role, started_at, run_id: None, _running: None };
+        let mut log = Self { role, name: None, started_at, run_id: None, _running: None };
         let mut running = None;
         log.run_id = journal.write_durably(|store, run_id| {
             log.put(store, run_id, json!({ "outcome": "running" }));
-            running = Some(Running::new(run_id));
+            running = Kept::running(run_id);
         });
         Self { _running: running, ..log }
     }
@@ -89,10 +108,8 @@ impl JobLog {
         summary: &Summary,
         (services, dropped): (impl Iterator<Item = (waits::Key, Service)>, &[Key]),
     ) {
-        let mut row = serde_json::to_value(summary).expect("a summary is plain data");
-        row["finished_at"] = store::clock().into();
         journal.write_durably(|store, run_id| {
-            self.put(store, run_id, row);
+            self.put(store, run_id, summary.row());
             dropped.iter().for_each(|&heap| store.state.remove_all(heap));
             let before = state::waits_in(&store.state);
             let mut waits = before.clone();
@@ -103,11 +120,49 @@ impl JobLog {
         });
     }
 
+    /// Adds to the launcher's row of this hour. A `reason` says that a run has failed there.
+    pub fn add_to_hour(journal: &mut Journal, work: Vec<InDatabase>) {
+        let (role, now) = (security::current_role(), store::clock());
+        journal.write_durably(|store, new_run_id| {
+            let read = |entry: &Entry| {
+                let started_at = entry.time("started_at")?;
+                let is_it = entry.text("name")? == LAUNCHER
+                    && started_at.div_euclid(HOUR_MICROS) == now.div_euclid(HOUR_MICROS);
+                is_it.then(|| Some((entry.run_id(), started_at, entry.json("databases")?)))?
+            };
+            let (run_id, started_at, mut all): (_, _, Vec<InDatabase>) =
+                store.jobs().find(Key::here(role.0), read).unwrap_or((new_run_id, now, Vec::new()));
+            for more in work {
+                match all.iter_mut().find(|it| it.database == more.database) {
+                    Some(sum) => {
+                        sum.counts += more.counts;
+                        sum.reason = more.reason.or(sum.reason.take());
+                    }
+                    None => all.push(more),
+                }
+            }
+            let (outcome, reason) = match all.iter().find_map(|it| it.reason.clone()) {
+                Some(reason) => (Ending::Failed, Some(reason)),
+                None if all.iter().all(|it| it.counts.tables_left == 0) => (Ending::Done, None),
+                None => {
+                    (Ending::Incomplete, Some("Some runs were held up, as history says.".into()))
+                }
+            };
+            let log = Self { role, name: Some(LAUNCHER), started_at, run_id: None, _running: None };
+            log.put(store, run_id, Summary::new(outcome, reason, all).row());
+        });
+    }
+
     fn put(&self, store: &Store, run_id: i64, mut row: Value) {
-        let (jobs, (role, name)) = (store.jobs(), &self.role);
-        (row["role"], row["started_at"]) = (json!(name), json!(self.started_at));
-        jobs.remove_where(Key::here(*role), |entry| entry.run_id() == run_id);
-        jobs.append(run_id, JOBS_PER_ROLE, &[(Key::here(*role), row)]);
+        let (jobs, (role, role_name), mut kept) = (store.jobs(), &self.role, 1);
+        (row["role"], row["name"]) = (json!(role_name), json!(self.name));
+        row["started_at"] = self.started_at.into();
+        jobs.remove_where(Key::here(*role), |entry| {
+            let is_alike = entry.text("name").as_deref() == self.name;
+            kept += u32::from(is_alike && entry.run_id() != run_id);
+            entry.run_id() == run_id || (is_alike && kept > ROWS_KEPT)
+        });
+        jobs.append(run_id, i64::MAX, &[(Key::here(*role), row)]);
         let roles = jobs.all_newest(Oid::INVALID, |entry| entry.key()).into_iter();
         roles
             .filter(|(role, _)| !security::role_exists(*role))

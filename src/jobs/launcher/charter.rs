@@ -31,6 +31,7 @@ pub struct Charter {
     /// In bytes.
     pub max_wal_rate: Option<u64>,
     pub max_standby_lag: Option<u64>,
+    pub reindex: bool,
 }
 
 impl Charter {

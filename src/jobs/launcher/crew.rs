@@ -1,4 +1,4 @@
-//! The launcher's workers. One stays only for as long as there is an errand for it at its post.
+//! The launcher's workers. One stays only while errands keep coming for its post.
 
 use super::errand::{Answer, Errand};
 use crate::jobs::maintain::task::{Greeting, Orders};
@@ -8,10 +8,15 @@ use crate::pg::process::background::leader::{Heard, Post, Worker};
 use crate::pg::process::background::worker::{database_is_free, gave_way};
 use crate::pg::runtime::error::{Code, Error};
 use crate::pg::stats::staleness;
+use std::cmp::Reverse;
 use std::time::{Duration, Instant};
 
 /// For a connection, and for a catalog's lock.
 const PATIENCE: Duration = Duration::from_secs(10);
+/// To connect and fill the caches costs more than the run of a small table.
+const LONGEST_IDLE: Duration = Duration::from_secs(5);
+/// For a busy database, and for the store.
+const MOST_IDLE: usize = 2;
 /// A worker keeps the settings that it began with, and its caches only grow.
 const LONGEST_EMPLOYMENT: Duration = Duration::from_secs(20);
 
@@ -30,6 +35,8 @@ struct Hand<Duty> {
     /// With its start, if it does not take long by its nature.
     duty: Option<(Duty, Option<Instant>)>,
     hired: Instant,
+    /// When it ended its last duty.
+    idle_since: Instant,
     is_outdated: bool,
 }
 
@@ -56,13 +63,7 @@ impl<Duty: Copy> Crew<Duty> {
     }
 
     pub fn give(&mut self, post: Post, duty: Duty, errand: &Errand) -> Result<(), Loss> {
-        let fits = |hand: &Hand<Duty>| {
-            let is_idle = hand.duty.is_none() && !hand.worker.is_dismissed();
-            is_idle
-                && hand.post == post
-                && !hand.is_outdated
-                && hand.hired.elapsed() < LONGEST_EMPLOYMENT
-        };
+        let fits = |hand: &Hand<Duty>| hand.is_idle() && hand.is_current() && hand.post == post;
         let at = match self.hands.iter().position(fits) {
             Some(at) => at,
             None => self.hire(post)?,
@@ -79,24 +80,43 @@ impl<Duty: Copy> Crew<Duty> {
         }
         let (hired, first_xid) = (Instant::now(), staleness::next_xid().0);
         let orders = Orders { request: self.request, analyzes: None, started: hired, first_xid };
-        let mut worker = Worker::start(post, orders).ok_or(Loss::NoSlot)?;
+        let Some(mut worker) = Worker::start(post, orders) else {
+            self.dismiss_idle(0);
+            return Err(Loss::NoSlot);
+        };
         let (query, is_elsewhere) = ("vacuum_ext.start()".into(), post.database != self.home);
         // A path that a role has chosen is not for an errand with the server's rights.
         let path = self.search_path.clone().filter(|_| post.login != Oid::INVALID);
         let settings = Vec::from_iter(path.map(|path| ("search_path".into(), path)));
         worker.send(&Greeting { query, settings, is_elsewhere, ..Greeting::default() });
-        self.hands.push(Hand { worker, post, duty: None, hired, is_outdated: false });
+        self.hands.push(Hand {
+            worker,
+            post,
+            duty: None,
+            hired,
+            idle_since: hired,
+            is_outdated: false,
+        });
         Ok(self.hands.len() - 1)
     }
 
     /// Whether a slot is about to be free.
     pub fn has_leavers(&self) -> bool {
-        self.hands.iter().any(|hand| hand.duty.is_none())
+        self.hands.iter().any(|hand| hand.duty.is_none() && hand.worker.is_dismissed())
     }
 
-    pub fn dismiss_idle(&mut self) {
-        let idle = self.hands.iter_mut().filter(|hand| hand.duty.is_none());
-        idle.for_each(|hand| hand.worker.dismiss());
+    /// Those that have just worked may stay, as far as that leaves no more than `most` in all.
+    pub fn dismiss_idle(&mut self, most: usize) {
+        let busy = self.hands.iter().filter(|hand| hand.duty.is_some()).count();
+        let mut room = most.saturating_sub(busy).min(MOST_IDLE);
+        self.hands.sort_by_key(|hand| Reverse(hand.idle_since));
+        for hand in self.hands.iter_mut().filter(|hand| hand.is_idle()) {
+            let may_stay = hand.is_current() && hand.idle_since.elapsed() < LONGEST_IDLE;
+            match room.checked_sub(1).filter(|_| may_stay) {
+                Some(left) => room = left,
+                None => hand.worker.dismiss(),
+            }
+        }
     }
 
     /// Cancels these duties.
@@ -120,6 +140,7 @@ impl<Duty: Copy> Crew<Duty> {
                 }
                 None => return true,
             };
+            hand.idle_since = Instant::now();
             ended.extend(hand.duty.take().map(|(duty, _)| (duty, result)));
             stays
         });
@@ -128,6 +149,14 @@ impl<Duty: Copy> Crew<Duty> {
 }
 
 impl<Duty: Copy> Hand<Duty> {
+    fn is_idle(&self) -> bool {
+        self.duty.is_none() && !self.worker.is_dismissed()
+    }
+
+    fn is_current(&self) -> bool {
+        !self.is_outdated && self.hired.elapsed() < LONGEST_EMPLOYMENT
+    }
+
     /// `Err` is the worker's exit.
     fn hear(&mut self) -> Option<Result<Answer, Option<Error>>> {
         loop {

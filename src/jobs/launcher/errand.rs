@@ -3,6 +3,9 @@
 use super::charter::Charter;
 use crate::inspect::selection::databases::Databases;
 use crate::inspect::selection::tables::{Given, Selection};
+use crate::jobs::heap;
+use crate::jobs::history::bill::Bill;
+use crate::jobs::history::job_log::{self, InDatabase, JobLog};
 use crate::jobs::history::journal::{self, Records};
 use crate::jobs::maintain::OWN;
 use crate::jobs::maintain::task::{Context, Due, Orders, Reply, Task};
@@ -11,17 +14,21 @@ use crate::pg::Oid;
 use crate::pg::catalog::{self, Class, Kind, Target};
 use crate::pg::process::background::worker::{Link, job_main};
 use crate::pg::process::throttle::commons;
+use crate::pg::process::usage::Usage;
+use crate::pg::runtime::error::{Code, Error};
+use crate::pg::runtime::inject;
 use crate::pg::runtime::memory::in_scratch_memory;
 use crate::pg::runtime::transaction::attempt;
 use crate::pg::sql::store::Store;
 use crate::pg::stats::{aging, autovacuum, counts};
 use model::policy::aging::Clock;
+use model::policy::fresh::Visit;
 use model::policy::memory::Memory;
-use model::policy::strategy::Strategy;
 use model::policy::throttle::Sharing;
-use model::schedule::launcher::heap::{Counts, Limits, Vacuum};
+use model::schedule::launcher::heap::{Counts, Limits};
 use model::schedule::scheduler::Turn;
 use serde::{Deserialize, Serialize};
+use std::time::{Duration, Instant};
 
 job_main!(vacuum_ext_errands, main);
 
@@ -31,11 +38,17 @@ pub enum Errand {
     Load,
     /// Check the role's rights, and list its databases.
     Roll(Box<Charter>),
-    /// Put other databases' rows into history.
-    Keep(Vec<(Oid, Records)>),
+    /// Put other databases' rows into history, and each database's work into the hour's row.
+    Keep(Vec<(Oid, Records)>, Vec<(u32, Tally)>),
     Census(Selection),
     Turn(Box<Due>, Turn, Option<Box<Memory>>),
     Close,
+}
+
+#[derive(Default, Deserialize, Serialize)]
+pub struct Tally {
+    pub counts: job_log::Counts,
+    pub has_failed: bool,
 }
 
 #[derive(Default, Deserialize, Serialize)]
@@ -63,11 +76,13 @@ pub struct Listed {
 pub struct Answer {
     pub reply: Reply,
     pub found: Found,
+    /// To the new rows, with how long it took.
+    pub visit: Option<(Visit, Duration)>,
 }
 
 impl From<Reply> for Answer {
     fn from(reply: Reply) -> Self {
-        Self { reply, found: Found::Nothing }
+        Self { reply, found: Found::Nothing, visit: None }
     }
 }
 
@@ -76,15 +91,17 @@ fn main(link: &Link, orders: Orders) {
 }
 
 fn perform(context: &mut Context, errand: Errand) -> Answer {
+    // It may have been idle in its transaction while the catalogs changed.
+    OWN.commit();
     let found = match errand {
         Errand::Load => safely(load),
         Errand::Roll(charter) => safely(|| roll(*charter)),
         Errand::Census(selection) => safely(|| census(&selection)),
-        Errand::Keep(records) => keep(context, records),
+        Errand::Keep(records, tallies) => keep(context, records, tallies),
         Errand::Turn(due, turn, memory) => return take_turn(context, due, turn, memory),
         Errand::Close => return worker::perform(context, Task::Close).into(),
     };
-    Answer { reply: Reply::default(), found }
+    Answer { found, ..Reply::default().into() }
 }
 
 fn safely(body: impl FnOnce() -> Found) -> Found {
@@ -107,13 +124,21 @@ fn roll(Charter { databases, tables, exclude, .. }: Charter) -> Found {
     Found::Databases(list.collect(), complaints.into_iter().map(|it| it.message).collect())
 }
 
-fn keep(context: &mut Context, records: Vec<(Oid, Records)>) -> Found {
+fn keep(context: &mut Context, records: Vec<(Oid, Records)>, tallies: Vec<(u32, Tally)>) -> Found {
+    let name = |database| in_scratch_memory(|| catalog::database_name(database));
     for (database, records) in records {
-        if let Some(name) = in_scratch_memory(|| catalog::database_name(database)) {
+        if let Some(name) = name(database) {
             context.journal.import(Some((database, &name)), records);
         }
     }
     context.journal.write();
+    let work = Vec::from_iter(tallies.into_iter().filter_map(|(database, tally)| {
+        let reason = tally.has_failed.then(|| "A run has failed, as the server's log says.".into());
+        Some(InDatabase { database: name(database.into())?, counts: tally.counts, reason })
+    }));
+    if !work.is_empty() {
+        JobLog::add_to_hour(&mut context.journal, work);
+    }
     Found::Nothing
 }
 
@@ -152,10 +177,33 @@ fn take_turn(
         (&mut context.orders.request.options, own_rate.unwrap_or(commons::get().rate.get()));
     (options.cost_delay_ms, options.cost_limit) = (Some(rate.delay_ms), Some(rate.limit));
     options.sharing = own_rate.map_or(Sharing::Launcher, |_| Sharing::Alone);
-    options.strategy = (summons.vacuum == Vacuum::WithIndexes).then_some(Strategy::Complete);
     options.truncate = (!summons.truncates).then_some(false);
     context.orders.analyzes = summons.analyzes.filter(|&analyzes| !analyzes && !table.1);
-    let reply = worker::perform(context, Task::Turn(due, turn, memory));
+    let horizon = summons.freezes_new_rows.or(inject::is_on("fresh_always").then_some(0));
+    let visit = horizon.and_then(|horizon| visit(context, &due, horizon));
+    let reply = match summons.is_only_a_visit() {
+        true => std::mem::take(&mut context.reply),
+        false => worker::perform(context, Task::Turn(due, turn, memory)),
+    };
     let after = OWN.each(|| list(table, &aging::clock(None, Default::default())));
-    Answer { reply, found: Found::Heaps(Vec::from_iter(after), Vec::new()) }
+    Answer { reply, found: Found::Heaps(Vec::from_iter(after), Vec::new()), visit }
+}
+
+/// `None` after an error, which the next vacuum of the heap will meet and record.
+fn visit(context: &mut Context, due: &Due, horizon: u32) -> Option<(Visit, Duration)> {
+    let (options, started, usage) = (context.orders.request.options, Instant::now(), Usage::now());
+    let freeze = || attempt(|| heap::freeze_new_rows(due.target, &options, horizon));
+    let (visit, slept_ms) = match OWN.each_vacuum(freeze) {
+        Ok(visit) => visit.unwrap_or((Visit { is_unfinished: true, ..Visit::default() }, 0.0)),
+        Err(error) if error.code == Code::ERRCODE_QUERY_CANCELED => error.raise(),
+        Err(error) => {
+            let message =
+                format!("the new rows of {} are not frozen: {}", due.names.0, error.message);
+            context.reply.failure.insert(Error { message, ..error }).clone().warn();
+            return None;
+        }
+    };
+    let (pages_read, delay_ms) = (visit.read.into(), slept_ms as u64);
+    context.reply.bill += Bill { pages_read, delay_ms, ..Bill::of_usage(usage.elapsed()) };
+    Some((visit, started.elapsed()))
 }

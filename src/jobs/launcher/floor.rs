@@ -8,7 +8,7 @@ use crate::pg::catalog::Target;
 use crate::pg::runtime::text;
 use crate::pg::stats::counts;
 use model::policy::memory::Memory;
-use model::schedule::launcher::heap::{Counts, Ended, Limits, Moment};
+use model::schedule::launcher::heap::{Counts, Ended, Limits, Moment, Reindex};
 use model::schedule::launcher::rota::{Action, Event, Key, Pulse, Rota};
 use model::schedule::outcome::{Need, Outcome};
 use model::schedule::scheduler::Turn;
@@ -105,7 +105,10 @@ impl Floor {
         let unlisted = Table { target: Target::table(key.oid.into(), None), ..Table::default() };
         let table = database.tables.get(&key.oid.into()).unwrap_or(&unlisted);
         let heap = self.rota.heap(key).filter(|heap| heap.is_obstructed());
-        let need = heap.map_or(Need::Turn, |heap| heap.need);
+        let need = match summons.reindex {
+            Reindex::Now => Need::Rebuild,
+            _ => heap.map_or(Need::Turn, |heap| heap.need),
+        };
         // Then it first sees whether that is still in the way. An `ANALYZE` is not held back.
         let is_retry =
             need == Need::Release || (table.due.is_some() && summons.analyzes != Some(true));
@@ -116,7 +119,7 @@ impl Floor {
         Errand::Turn(due.into(), turn, table.memory.clone())
     }
 
-    pub fn event(&mut self, action: Action, Answer { mut reply, found }: Answer) -> Event {
+    pub fn event(&mut self, action: Action, Answer { mut reply, found, visit }: Answer) -> Event {
         let (listed, matched) = if let Found::Heaps(listed, matched) = found {
             (listed, matched)
         } else {
@@ -152,7 +155,7 @@ impl Floor {
                 }
                 let (rows_removed, pages_read) = (reply.rows_removed, reply.pages_read);
                 Event::Turned(
-                    Ended { need, rows_removed, pages_read },
+                    Ended { need, rows_removed, pages_read, visit },
                     heaps.pop().map(|it| (it.1, it.2)),
                 )
             }

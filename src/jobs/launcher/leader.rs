@@ -3,8 +3,10 @@
 use super::charter::Charter;
 use super::crew::{Crew, Loss};
 use super::desk::{Desk, Paper};
-use super::errand::{Answer, Found};
+use super::errand::{Answer, Found, Tally};
 use super::floor::Floor;
+use super::troubles::Troubles;
+use crate::engine::fresh;
 use crate::engine::options::Options;
 use crate::inspect::selection::tables::Selection;
 use crate::inspect::upkeep::LEAST_UNATTENDED_TRUNCATION;
@@ -18,11 +20,11 @@ use crate::pg::process::lock::Wait;
 use crate::pg::process::throttle::commons;
 use crate::pg::process::throttle::wal::WalLimits;
 use crate::pg::runtime::error::{Code, Error};
-use crate::pg::runtime::{settings, text};
+use crate::pg::runtime::settings;
 use crate::pg::stats::autovacuum::Settings;
 use crate::pg::stats::{aging, counts};
 use model::policy::throttle::Rate;
-use model::schedule::launcher::governor::{Cause, Governor};
+use model::schedule::launcher::governor::Governor;
 use model::schedule::launcher::heap::Moment;
 use model::schedule::launcher::rota::{Action, Event};
 use std::collections::BTreeMap;
@@ -82,10 +84,8 @@ struct Leader {
     candidate: Option<Charter>,
     settings: Settings,
     databases: BTreeMap<u32, Listed>,
-    /// Clauses for `reason`, by the database that they are about. 0 stands for the charter.
-    troubles: BTreeMap<u32, String>,
+    troubles: Troubles,
     lacks_slot: bool,
-    table_troubles: Vec<String>,
     /// What it has last seen of the seat's count, and of the changes to its home's `pg_class`.
     calls: u32,
     definitions: u64,
@@ -107,7 +107,7 @@ impl Leader {
             self.tick(&moment);
         }
         self.hand_out(&moment);
-        self.crew.dismiss_idle();
+        self.crew.dismiss_idle(if self.ends_at.is_some() { 0 } else { self.floor.rota.jobs + 2 });
         commons::get().set_jobs(self.floor.rota.turns_running());
         self.seat.show(&self.status());
         let is_through = self.crew.is_empty() && !self.desk.has_unkept();
@@ -154,17 +154,19 @@ impl Leader {
         }
         self.floor.observe(moment);
         let pressure = self.floor.rota.plan(moment);
-        (self.lacks_slot, self.table_troubles) = (false, self.floor.troubles());
+        (self.lacks_slot, self.troubles.of_tables) = (false, self.floor.troubles());
+        self.troubles.lacks_counts = !self.settings.tracks_counts;
         if let Some((rate, most)) = self.charter.as_ref().map(|it| it.rates(&self.settings)) {
             let limit = self.governor.follow(moment.now, pressure, (rate.limit, most));
             commons::get().rate.set(Rate { limit, ..rate });
+            self.troubles.rate = self.governor.cause;
         }
     }
 
     fn hand_out(&mut self, moment: &Moment) {
         let (now, is_ending) = (moment.now, self.ends_at.is_some());
         if let Some((paper, home)) = self.desk.next(now, is_ending).zip(self.post(self.home)) {
-            let (post, errand) = self.desk.errand(paper, home, now);
+            let (post, errand) = self.desk.errand(paper, home, now, is_ending);
             if let Err(loss) = self.crew.give(post, Duty::Desk(paper), &errand) {
                 self.desk.take_back(errand, post.task_encoding);
                 self.take(moment, Duty::Desk(paper), Err(loss));
@@ -191,9 +193,8 @@ impl Leader {
     fn take(&mut self, moment: &Moment, duty: Duty, mut result: Result<Answer, Loss>) {
         if let (Duty::Floor(action), Ok(answer)) = (duty, &mut result)
             && let Some(database) = self.databases.get(&action.database())
-            && let Some(records) = answer.reply.records.take()
         {
-            self.desk.keep(database.oid, database.encoding, records);
+            self.desk.keep(database, &mut answer.reply);
         }
         let result = result.and_then(|mut answer| match answer.reply.ended_by.take() {
             Some(error) if error.code == gave_way().code => Err(Loss::InTheWay),
@@ -229,7 +230,7 @@ impl Leader {
                 if is_refused && paper == Paper::Roll {
                     self.set_databases(Vec::new());
                 }
-                self.report(0, format!("it cannot use its store or its role: {}", error.message));
+                self.troubles.store_fails(&error);
                 let pause = if is_refused { self.settings.naptime } else { AFTER_FAILURE };
                 self.desk.retry(Paper::Load, now + pause);
             }
@@ -238,8 +239,7 @@ impl Leader {
                 (self.candidate, self.desk.unchecked) = (Some(*charter.clone()), Some(charter));
             }
             (_, Ok(Found::Databases(list, complaints))) => {
-                self.troubles.remove(&0);
-                self.troubles.extend((!complaints.is_empty()).then(|| (0, complaints.join("; "))));
+                self.troubles.charter_holds(&complaints);
                 // No table that has just been left out may have a turn, or keep one.
                 if self.charter.as_ref().map(Charter::scope)
                     != self.candidate.as_ref().map(Charter::scope)
@@ -264,23 +264,19 @@ impl Leader {
         let name = self.databases.get(&database).map(|it| it.name.clone()).unwrap_or_default();
         let event = match result {
             Ok(answer) => {
-                self.troubles.remove(&database);
+                self.troubles.forget(|it| it == database);
                 self.floor.event(action, answer)
             }
             Err(Loss::NoSlot) => Event::Delayed(Duration::ZERO),
             Err(Loss::InTheWay) => Event::Delayed(TICK),
             Err(Loss::Unreachable(error)) => {
-                self.report(database, format!("it cannot work in {name}: {}", error.message));
+                self.troubles.is_unreachable((database, &name), &error);
                 Event::Delayed(AFTER_FAILURE)
             }
-            // The error of a turn can quote a row, and `reason` is for everybody.
             Err(Loss::Failed(error)) => {
                 if self.ends_at.is_none() && self.floor.has(database) {
-                    let message =
-                        format!("a worker of the launcher in {name} ended: {}", error.message);
-                    Error { message, ..error }.warn();
-                    let clause = format!("a worker in {name} has failed, as the server's log says");
-                    self.troubles.insert(database, clause);
+                    self.troubles.worker_fails((database, &name), error);
+                    self.desk.add(database, Tally { has_failed: true, ..Tally::default() });
                 }
                 Event::Failed
             }
@@ -294,7 +290,7 @@ impl Leader {
     fn set_databases(&mut self, list: Vec<(Oid, Selection)>) {
         self.floor.set_databases(list);
         let floor = &self.floor;
-        self.troubles.retain(|&database, _| database == 0 || floor.has(database));
+        self.troubles.forget(|database| !floor.has(database));
         self.crew.recall(|duty| matches!(duty, Duty::Floor(it) if !floor.has(it.database())));
     }
 
@@ -313,7 +309,8 @@ impl Leader {
             wal_limits: WalLimits::begin(charter.max_wal_rate, charter.max_standby_lag),
             ..Options::default()
         };
-        let request = Request { options, is_job: true, ..Request::default() };
+        let request =
+            Request { options, is_job: true, reindex: charter.reindex, ..Request::default() };
         self.crew.instruct(request, charter.search_path.clone());
         self.floor.rota.jobs = charter.jobs(&self.settings) as usize;
         self.floor.rota.doubt_thresholds();
@@ -326,32 +323,12 @@ impl Leader {
         self.crew.recall(|duty| matches!(duty, Duty::Floor(_)));
     }
 
-    /// The log gets each trouble once.
-    fn report(&mut self, database: u32, clause: String) {
-        if self.troubles.insert(database, clause.clone()).as_ref() != Some(&clause) {
-            let message = format!("the launcher is held up: {clause}");
-            Error::new(Code::ERRCODE_WARNING, message, "It keeps trying. See vacuum_ext.launcher.")
-                .warn();
-        }
-    }
-
     fn status(&self) -> Status {
-        let own = [
-            self.governor.cause.map(|cause| match cause {
-                Cause::Backlog => "the rate is raised, because the backlog has grown",
-                Cause::Age => "the rate is raised, because a table nears its forced age",
-            }),
-            (self.lacks_slot && !self.crew.has_leavers())
-                .then_some("no slot of max_worker_processes is free"),
-            (!self.settings.tracks_counts).then_some("track_counts is off, so it only freezes"),
-        ];
-        let others = self.troubles.values().chain(&self.table_troubles).map(String::as_str);
-        let clauses = Vec::from_iter(own.into_iter().flatten().chain(others));
         Status {
             current_cost_limit: commons::get().rate.get().limit,
             tables_due: self.floor.rota.due,
             tables_running: self.floor.rota.turns_running(),
-            reason: (!clauses.is_empty()).then(|| text::sentence(&clauses.join("; "))),
+            reason: self.troubles.reason(self.lacks_slot && !self.crew.has_leavers()),
         }
     }
 
@@ -368,12 +345,19 @@ impl Leader {
     fn moment(&self) -> Moment {
         let clock = aging::clock(None, Default::default());
         let ids = [clock.xids, clock.mxids].map(|counter| (counter.next, counter.freeze_max_age));
-        Moment { now: self.started.elapsed(), naptime: self.settings.naptime, ids }
+        Moment {
+            now: self.started.elapsed(),
+            naptime: self.settings.naptime,
+            ids,
+            horizon: clock.xids.oldest,
+            may_freeze_new_rows: fresh::is_allowed(),
+            may_reindex: self.charter.as_ref().is_some_and(|charter| charter.reindex),
+        }
     }
 
     fn new(home: Oid, seat: &'static Seat) -> Self {
         let (desk, floor, governor, charter, candidate, databases, troubles) = Default::default();
-        let (lacks_slot, table_troubles, definitions, next_tick, ends_at) = Default::default();
+        let (lacks_slot, definitions, next_tick, ends_at) = Default::default();
         let (crew, settings, calls) = (Crew::new(home), Settings::now(), seat.calls());
         Self {
             home,
@@ -388,7 +372,6 @@ impl Leader {
             databases,
             troubles,
             lacks_slot,
-            table_troubles,
             calls,
             definitions,
             started: Instant::now(),

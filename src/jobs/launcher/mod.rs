@@ -11,3 +11,4 @@ mod desk;
 mod errand;
 mod floor;
 mod leader;
+mod troubles;

@@ -7,6 +7,7 @@ use crate::engine::report::Report;
 use crate::inspect::selection::databases::Database;
 use crate::inspect::selection::tables::{Selected, Selection};
 use crate::jobs::heap::TOO_LATE;
+use crate::jobs::history::bill::Bill;
 use crate::jobs::history::journal::{self, Records};
 use crate::jobs::history::state::{self, States};
 use crate::pg::Oid;
@@ -32,7 +33,7 @@ pub struct Account {
     pub selected: Option<Selected>,
     pub heaps: usize,
     pub batches: Vec<Vec<Target>>,
-    pub wal_bytes: u64,
+    pub bill: Bill,
     /// Why a task could last not be done there.
     pub obstacle: String,
     /// Of the heaps that have a task to come: first from the job's store, then from the last task.
@@ -123,7 +124,7 @@ impl Ledger {
     pub fn take_reply(&mut self, action: Action, database: &mut Database, reply: Reply) -> Event {
         let at = self.scheduler.database_of(action);
         let account = &mut self.accounts[at];
-        account.wal_bytes += reply.wal_bytes;
+        account.bill += reply.bill;
         self.failures.extend(reply.failure.map(|failure| database.attribute(failure)));
         let found = Vec::from_iter(reply.found.into_iter().map(|(claim, mut due)| {
             account.parents.extend(due.is_parent.then_some(due.target.oid));
@@ -215,6 +216,7 @@ impl Ledger {
                 _ if table.is_told || due.is_parent || !table.need.is_left() => continue,
                 Need::Horizon(_) => (Outcome::Blocked, due.reason.clone()),
                 _ if self.scheduler.databases[table.claim.database].is_left => continue,
+                Need::Rebuild => (Outcome::NotReached, due.reason.clone()),
                 _ => (Outcome::NotReached, TOO_LATE.into()),
             };
             let next_block = self.accounts[table.claim.database].states.next_block(due.target.oid);

@@ -7,6 +7,7 @@
 pub mod leader;
 mod ledger;
 mod pool;
+mod rebuilds;
 pub mod summary;
 mod survey;
 pub(super) mod task;

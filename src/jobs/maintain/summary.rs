@@ -208,7 +208,7 @@ fn by_database(ledger: &Ledger, databases: &[Database]) -> Vec<InDatabase> {
     let all = ledger.scheduler.databases.iter().zip(&ledger.accounts).zip(databases);
     let mut all = Vec::from_iter(all.map(|((state, account), database)| InDatabase {
         database: database.name.clone(),
-        counts: Counts { wal_bytes: account.wal_bytes, ..Counts::default() },
+        counts: Counts { bill: account.bill, ..Counts::default() },
         reason: match &account.selected {
             _ if state.is_left || state.access == Access::Gone => Some(sentence(&account.obstacle)),
             Some(selected) if selected.has_no_right => {

@@ -6,12 +6,13 @@ use crate::inspect::advice::{Advice, Advisor};
 use crate::inspect::selection::tables::Selection;
 use crate::jobs::history::journal;
 use crate::jobs::history::state::States;
+use crate::jobs::shrink::unattended::Choice;
 use crate::pg::Oid;
 use crate::pg::catalog::{self, Class, Target};
 use crate::pg::heap::Heap;
 use crate::pg::runtime::memory::in_scratch_memory;
 use crate::pg::sql::store;
-use crate::pg::stats::staleness;
+use crate::pg::stats::counts;
 use model::inspect::sample::Sampling;
 use model::layout::xid::Xid;
 use model::policy::memory::Memory;
@@ -71,7 +72,11 @@ pub fn survey(context: &mut Context, heaps: Vec<(Target, Option<Memory>)>) {
         if !memory.is_empty() {
             context.hand_on(target.oid, &memory);
         }
-        let has_work = finding.is_due || finding.changes.staleness != Staleness::Fresh;
+        let has_work = finding.is_due
+            || finding.changes.staleness != Staleness::Fresh
+            || (orders.request.reindex
+                && finding.hold.is_none()
+                && Choice::Wasteful.is_due(target));
         let Some(names) =
             (has_work || finding.hold.is_some()).then(|| journal::names(target)).flatten()
         else {
@@ -117,7 +122,7 @@ pub fn judge(
     };
     // The whole sample is much of a medium table's vacuum, and only a "no" needs it.
     let (visits, advice) = OWN.each(|| {
-        let (visits, first) = (staleness::visits(target.oid), look(pages.min(FIRST_LOOK_PAGES))?);
+        let (visits, first) = (counts::visits(target.oid), look(pages.min(FIRST_LOOK_PAGES))?);
         let modified = first.work.as_ref().map_or(0, |work| work.pages_to_scan);
         let is_enough = modified.min(pages) <= FIRST_LOOK_PAGES
             || (first.strategy.is_some() && modified < pages * LEAST_PAGES_PER_SAMPLE);
@@ -143,5 +148,10 @@ pub fn judge(
     let is_due = advice.strategy.is_some() || memory.next_block().is_some();
     let Advice { changes, age, ref blocked_by, .. } = advice;
     let (was_seen, blocked_by) = (advice.work.is_some(), blocked_by.clone());
-    Some((advice, Finding { is_due, was_seen, changes, age, hold, blocked_by, visits }))
+    let stubs = advice.work.as_ref().map_or(0, |work| work.lp_dead_after_prune);
+    let passes_indexes =
+        advice.work.as_ref().is_some_and(|work| !work.indexes_to_vacuum.is_empty());
+    let finding =
+        Finding { is_due, was_seen, changes, age, hold, blocked_by, stubs, passes_indexes, visits };
+    Some((advice, finding))
 }

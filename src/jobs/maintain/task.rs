@@ -2,6 +2,7 @@
 
 use crate::inspect::changes::Changes;
 use crate::inspect::selection::tables::{Selected, Selection};
+use crate::jobs::history::bill::Bill;
 use crate::jobs::history::journal::{Journal, Names, Records};
 use crate::jobs::request::Request;
 use crate::pg::Oid;
@@ -121,7 +122,7 @@ impl Due {
         finding.is_due = match summons.vacuum {
             Vacuum::No => false,
             Vacuum::IfDue => finding.is_due,
-            Vacuum::Owed | Vacuum::WithIndexes => finding.is_due || finding.hold.is_none(),
+            Vacuum::Owed => finding.is_due || finding.hold.is_none(),
         };
         if let Some(analyzes) = summons.analyzes {
             let staleness = if analyzes { Staleness::Stale } else { Staleness::Fresh };
@@ -141,6 +142,9 @@ pub struct Finding {
     /// With the horizon that is held, and a clause that names the holder and the remedy.
     pub hold: Option<(Hold, u32, String)>,
     pub blocked_by: Option<String>,
+    /// What a vacuum would have after its scan, and whether it would go on to the indexes.
+    pub stubs: u64,
+    pub passes_indexes: bool,
     /// How often it had been vacuumed or analyzed before it was judged.
     pub visits: u64,
 }
@@ -157,7 +161,8 @@ pub struct Reply {
     /// The table comes back if there is more to it than that it is done.
     pub turned: Option<(Turned, Option<Box<Due>>)>,
     pub failure: Option<Error>,
-    pub wal_bytes: u64,
+    pub bill: Bill,
+    /// By its vacuum alone.
     pub rows_removed: u64,
     pub pages_read: u64,
     pub records: Option<Records>,

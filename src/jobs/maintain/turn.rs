@@ -1,13 +1,15 @@
 //! One table's turn: see whether it still needs anything, vacuum it, analyze it, and say what is left.
+//! Its indexes are rebuilt in a turn of their own.
 
 use super::task::{Context, Due, Finding};
-use super::{OWN, survey};
+use super::{OWN, rebuilds, survey};
 use crate::engine::report::Report;
 use crate::inspect::blockers::Purpose;
 use crate::inspect::damage::Damage;
 use crate::inspect::{changes, heaps};
 use crate::jobs::analysis::{self, Undone};
 use crate::jobs::heap;
+use crate::jobs::history::bill::Bill;
 use crate::jobs::history::state::States;
 use crate::jobs::messages::skipped;
 use crate::jobs::request::Request;
@@ -19,9 +21,10 @@ use crate::pg::process::usage::Usage;
 use crate::pg::process::watch::{self, Stop};
 use crate::pg::runtime::error::{Code, Error};
 use crate::pg::runtime::memory::in_scratch_memory;
+use crate::pg::runtime::text::sentence;
 use crate::pg::runtime::transaction::attempt;
 use crate::pg::sql::store;
-use crate::pg::stats::{aging, staleness};
+use crate::pg::stats::{aging, counts};
 use crate::pg::storage::buffer::pinned_blocks;
 use crate::pg::storage::relation::Relation;
 use model::inspect::sample::Sampling;
@@ -48,6 +51,7 @@ pub fn take(context: &mut Context, due: Due, turn: Turn, memory: Option<Box<Memo
     let memory = memory.map(|memory| memory.imported(store::origin())).unwrap_or_default();
     let mut table = Table { context, due, memory, turn };
     let turned = table.take_turn();
+    let turned = table.look_at_indexes(turned);
     let Table { due, memory, .. } = table;
     let goes_on = turned.need != Need::Nothing || due.has_twin;
     if goes_on {
@@ -64,13 +68,16 @@ impl Table<'_> {
         if self.context.orders.is_late() {
             return looked(need);
         }
+        if need == Need::Rebuild {
+            return self.rebuild();
+        }
         if !is_first && OWN.each(|| self.is_still_obstructed()) {
             return self.stay(need);
         }
         // Hours may have passed, and somebody else may have done the work.
         let Finding { is_due, was_seen, ref hold, visits, .. } = self.due.finding;
         let is_plain = is_first && is_due && was_seen && hold.is_none();
-        if !is_plain || visits != in_scratch_memory(|| staleness::visits(target.oid)) {
+        if !is_plain || visits != in_scratch_memory(|| counts::visits(target.oid)) {
             let mut states = OWN.each(|| States::of([target.oid]));
             states.offer(target.oid, std::mem::take(&mut self.memory));
             self.memory = states.take(target.oid);
@@ -135,10 +142,41 @@ impl Table<'_> {
     fn record(&mut self, report: &Report) {
         self.context.journal.add(self.due.target, report);
         let reply = &mut self.context.reply;
-        reply.wal_bytes += report.usage.wal_bytes;
         reply.rows_removed += report.tuples_removed.max(report.lp_dead_freed);
         reply.pages_read += u64::from(report.pages_scanned) + report.index_pages_read;
         (self.due.reason, self.due.pin) = (report.reason.clone(), report.pin);
+    }
+
+    fn look_at_indexes(&mut self, turned: Turned) -> Turned {
+        let is_through = !turned.need.is_left() && self.turn.need != Need::Rebuild;
+        if !(is_through && rebuilds::are_due(self.context, &self.due)) {
+            return turned;
+        }
+        self.due.reason = "The time budget ran out before its indexes were rebuilt.".into();
+        Turned { need: Need::Rebuild, ..turned }
+    }
+
+    fn rebuild(&mut self) -> Turned {
+        let Some(mut report) = rebuilds::of_waste(self.context, &self.due) else {
+            return looked(Need::Nothing);
+        };
+        if let Some(error) = report.error.take() {
+            return self.fail(report, error);
+        }
+        report.reason = sentence(&report.reason);
+        self.record(&report);
+        let need = match report.outcome {
+            Outcome::Done => Need::Nothing,
+            Outcome::Locked => Need::Release,
+            _ => Need::NextJob,
+        };
+        Turned { outcome: Some(report.outcome), need }
+    }
+
+    fn vacuum_heap(&mut self, request: &Request) -> Result<Report, Error> {
+        let Context { journal, reply, .. } = &mut *self.context;
+        let result = heap::vacuum(self.due.target, request, journal, &mut self.memory);
+        result.inspect(|report| reply.bill += Bill::of_vacuum(report))
     }
 
     fn vacuum(&mut self) -> Turned {
@@ -149,21 +187,29 @@ impl Table<'_> {
         request.options.deadline =
             self.turn.until.map(|until| orders.started + until).or(request.options.deadline);
         request.options.recounts = is_table && !analyzes;
-        let mut report =
-            match heap::vacuum(target, &request, &mut self.context.journal, &mut self.memory) {
-                Ok(report) => report,
-                // Another connection's temporary table.
-                Err(refusal) if refusal.code == Code::ERRCODE_FEATURE_NOT_SUPPORTED => {
-                    let reason = "Only its own connection can vacuum it, or drop it.".into();
-                    self.due.hint =
-                        Some("End that connection, or have it run DISCARD TEMP.".into());
-                    self.unstarted(Outcome::Blocked, reason)
-                }
-                Err(refusal) => {
-                    skipped(refusal);
-                    return looked(Need::Nothing);
-                }
-            };
+        let most_stubs = self.due.summons.and_then(|summons| summons.most_stubs);
+        if most_stubs.is_some_and(|most| self.due.finding.stubs >= most) {
+            request.options.strategy = Some(Strategy::Complete);
+        }
+        // The dead rows stay until a vacuum gets through, and must not bring a rebuild at each try.
+        let is_first_try = matches!(self.turn.need, Need::Turn | Need::Horizon(_));
+        let rebuilt = is_first_try
+            .then(|| rebuilds::before_vacuum(self.context, &self.due, request))
+            .flatten();
+        let mut report = match self.vacuum_heap(&request) {
+            Ok(report) => report,
+            // Another connection's temporary table.
+            Err(refusal) if refusal.code == Code::ERRCODE_FEATURE_NOT_SUPPORTED => {
+                let reason = "Only its own connection can vacuum it, or drop it.".into();
+                self.due.hint = Some("End that connection, or have it run DISCARD TEMP.".into());
+                self.unstarted(Outcome::Blocked, reason)
+            }
+            Err(refusal) => {
+                skipped(refusal);
+                return looked(Need::Nothing);
+            }
+        };
+        rebuilt.inspect(|clause| report.remark(clause));
         if let Some(error) = report.error.take_if(|error| error.is_about_a_lock()) {
             report.reason = format!("It gave up waiting for a lock: {}.", error.message);
             report.outcome = Outcome::Locked;
@@ -231,16 +277,16 @@ impl Table<'_> {
         began: Report,
         error: Error,
     ) -> (Report, Error) {
-        let (target, journal) = (self.due.target, &mut self.context.journal);
+        let target = self.due.target;
         if self.due.finding.age.share < 1.0
             || !matches!(Damage::behind(&error, target), Some(Damage::Index(_)))
         {
             return (began, error);
         }
         request.options.strategy = Some(Strategy::HeapOnly);
-        let frozen = heap::vacuum(target, &request, journal, &mut self.memory);
+        let frozen = self.vacuum_heap(&request);
         // The indexes are still owed their pass.
-        journal.changing(target.oid, &mut self.memory, Memory::begin);
+        self.context.journal.changing(target.oid, &mut self.memory, Memory::begin);
         match frozen.and_then(|mut report| report.error.take().map_or(Ok(report), Err)) {
             Ok(report) => (Report { started_at: began.started_at, ..report }, error),
             Err(second) if second.code == Code::ERRCODE_QUERY_CANCELED => (began, second),
@@ -339,6 +385,8 @@ impl Table<'_> {
         };
         let result = OWN.each(|| attempt(analyze));
         let used = usage.elapsed();
+        let analyzed = matches!(result, Ok(Ok(()))).into();
+        self.context.reply.bill += Bill { analyzed, ..Bill::of_usage(used) };
         report.usage = report.usage.plus(used);
         report.elapsed_ms += started.elapsed().as_millis() as u64;
         let buffers = used.buffer_hits + used.buffer_reads;

@@ -39,7 +39,7 @@ impl Halt {
         matches!(self, Halt::Stopped(Stop::Deadline) | Halt::Vacuum(Outcome::OutOfTime, _))
     }
 
-    fn outcome(&self) -> Outcome {
+    pub fn outcome(&self) -> Outcome {
         match self {
             Halt::Stopped(stop) => stop.outcome(),
             Halt::Locked(_) => Outcome::Locked,
@@ -49,7 +49,7 @@ impl Halt {
         }
     }
 
-    fn clause(&self) -> String {
+    pub fn clause(&self) -> String {
         match self {
             Halt::Stopped(stop) => stop.to_string(),
             Halt::Busy => "new rows kept arriving at its end".into(),
@@ -71,7 +71,7 @@ pub struct Account {
     pub moved: u64,
     /// Of the heap and its indexes, before and after.
     pub pages: (u64, u64),
-    pub rebuilt: u32,
+    pub rebuilt: Vec<String>,
     pub halts: Vec<Halt>,
     /// For `progress`.
     pub phase: Phase,
@@ -81,8 +81,8 @@ pub struct Account {
 impl Account {
     pub fn new(target: Target) -> Self {
         let report = Report { relation: target.oid.to_u32(), ..Report::default() };
-        let (halts, phase) = (Vec::new(), Phase::Move);
-        Self { target, report, moved: 0, pages: (0, 0), rebuilt: 0, halts, phase, permille: None }
+        let (halts, rebuilt, phase) = (Vec::new(), Vec::new(), Phase::Move);
+        Self { target, report, moved: 0, pages: (0, 0), rebuilt, halts, phase, permille: None }
     }
 
     pub fn add_vacuum(&mut self, vacuum: &Report) {
@@ -130,7 +130,7 @@ fn summary(accounts: &[Account]) -> String {
         size(before.saturating_sub(after)),
         size(before),
         sum(|account| account.moved),
-        sum(|account| account.rebuilt.into())
+        sum(|account| account.rebuilt.len() as u64)
     )
 }
 

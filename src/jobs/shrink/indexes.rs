@@ -2,14 +2,13 @@
 
 use super::account::Halt;
 use super::queue::{self, Queue};
-use super::rounds::SAMPLING;
 use super::truncate::{exclusively, refused};
-use super::work::{TRANSACTIONS, Work};
+use super::work::{TRANSACTIONS, Work, patience};
 use crate::inspect::bloat::{heap, index};
 use crate::jobs::messages::name_of;
 use crate::pg::Oid;
-use crate::pg::catalog::Class;
 use crate::pg::catalog::replication::Incoming;
+use crate::pg::catalog::{Class, security};
 use crate::pg::heap::Heap;
 use crate::pg::heap::moving::transaction::flush_commits;
 use crate::pg::index::Index;
@@ -24,29 +23,34 @@ use crate::pg::runtime::transaction::attempt;
 use crate::pg::sql::{store, views};
 use crate::pg::stats::progress::{BuildPhase, Phase};
 use model::inspect::bloat::waste::Bar;
+use model::inspect::sample::Sampling;
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
-use std::time::Duration;
+use std::cell::LazyCell;
+use std::time::{Duration, Instant};
 
 const DROP_WAIT: Wait = Wait::AtMost(Duration::from_secs(2));
-const BRIEFLY: Queue = Queue::new(Excluding::Everybody, Duration::from_secs(2));
+pub const BRIEFLY: Queue = Queue::new(Excluding::Everybody, Duration::from_secs(2));
 /// A whole build is at stake.
 const TO_SWAP: Queue = Queue::new(Excluding::Writers, Duration::from_secs(60));
 
-/// `has_moved` is whether rows of the table have moved, for its own sake or for that of its TOAST
-/// table, and `was_held` whether some transaction has held the work on one of the two back.
-pub fn rebuild(work: &mut Work, has_moved: bool, was_held: bool) -> Result<(), Halt> {
-    let (mut indexes, heap, table) = work.turn(|open| {
-        (wasteful(open.heap, has_moved), open.heap.class.clone(), open.table.class.clone())
-    })?;
-    if was_held && !indexes.is_empty() {
+/// `choose` gives indexes, each with the pages that it needs. With `patience`, the transactions that
+/// are open now must end within that time first.
+pub fn rebuild(
+    work: &mut Work,
+    choose: impl FnOnce(&Heap) -> Vec<(u32, Class)>,
+    patience: Option<Duration>,
+) -> Result<(), Halt> {
+    let (mut indexes, heap, table) =
+        work.turn(|open| (choose(open.heap), open.heap.class.clone(), open.table.class.clone()))?;
+    if let Some(patience) = patience.filter(|_| !indexes.is_empty()) {
         // A rebuild would wait for that transaction without end, if it is one of this server's.
         let open = TRANSACTIONS.each(|| Holders::of(&table, Excluding::Everybody).and_snapshots());
-        if !BRIEFLY.outlast(work, open)? {
+        if !(Queue { patience, ..BRIEFLY }).outlast(work, open)? {
             let why = "its indexes are not rebuilt while an old transaction is open";
             return Err(Halt::HeldBack(why.into()));
         }
     }
+    // The smallest go first, and make room for the others.
     indexes.sort_by_key(|&(needed, _)| needed);
     for (_, index) in indexes {
         (work.account.phase, work.account.permille) = (Phase::Rebuild, None);
@@ -57,20 +61,27 @@ pub fn rebuild(work: &mut Work, has_moved: bool, was_held: bool) -> Result<(), H
     Ok(())
 }
 
-/// Each with the pages that it needs. The smallest go first, and make room for the others.
-fn wasteful(heap: &Heap, has_moved: bool) -> Vec<(u32, Class)> {
-    let size = heap::measure(heap, SAMPLING);
+/// Those that pass the `bar`. `has_moved` is whether rows of the table have moved, for its own sake
+/// or for that of its TOAST table.
+pub fn wasteful(
+    heap: &Heap,
+    (bar, sampling): (Bar, Sampling),
+    has_moved: bool,
+) -> Vec<(u32, Class)> {
+    let size = LazyCell::new(|| heap::measure(heap, sampling));
     let judge = |index: Inspected| {
         if has_moved && index.is_brin() && index.is_valid() {
             return Some((index.pages(), index.class.clone()));
         }
-        let needed = index::needed(&index, (heap, &size), 1.0, SAMPLING)?.rebuilt;
-        Bar::REBUILD.is_passed(index.pages(), needed).then(|| (needed, index.class.clone()))
+        bar.is_passed(index.pages(), 0).then_some(())?;
+        let needed = index::needed(&index, (heap, &size), 1.0, sampling)?.rebuilt;
+        bar.is_passed(index.pages(), needed).then(|| (needed, index.class.clone()))
     };
-    of(heap)
-        .filter(|index| index::can_rebuild_concurrently(index, heap))
-        .filter_map(judge)
-        .collect()
+    rebuildable(heap).filter_map(judge).collect()
+}
+
+pub fn rebuildable(heap: &Heap) -> impl Iterator<Item = Inspected> {
+    of(heap).filter(|index| index::can_rebuild_concurrently(index, heap))
 }
 
 fn of(heap: &Heap) -> impl Iterator<Item = Inspected> {
@@ -83,10 +94,13 @@ fn reindex(work: &mut Work, (heap, index): (&Class, &Class)) -> Result<(), Halt>
     inject::point("shrink_rebuild", 0);
     let watch = Watch::start(options.deadline, options.yield_to_locks, heap, held);
     watch.yield_to_snapshots();
+    if work.request.is_job {
+        watch.yield_to_autovacuum();
+    }
     // Only a rollback lets go of the locks, so a halt leaves as an error too.
     let mut halt = None;
     let result = TRANSACTIONS.recover(|| {
-        if let Err(halted) = watch.interruptible(|| replace(work, index.oid)) {
+        if let Err(halted) = watch.interruptible(|| replace(work, index)) {
             halt = Some(halted);
             Error::internal("the rebuild was halted").raise();
         }
@@ -98,7 +112,8 @@ fn reindex(work: &mut Work, (heap, index): (&Class, &Class)) -> Result<(), Halt>
     if let Err(Halt::HeldBack(why) | Halt::Locked(why)) = drop_leftovers(work, DROP_WAIT) {
         let message =
             format!("the stopped rebuild may have left an invalid index on {}", heap.name);
-        let hint = "The next vacuum_ext.shrink of the table drops it.";
+        let hint =
+            "The next vacuum_ext.shrink of the table drops it, and so does a job with reindex.";
         Error::new(Code::ERRCODE_WARNING, message, hint)
             .detail(format!("It is there because {why}."))
             .warn();
@@ -113,27 +128,31 @@ fn reindex(work: &mut Work, (heap, index): (&Class, &Class)) -> Result<(), Halt>
 }
 
 /// Builds a twin of the index beside the application, and puts it in the index's place.
-fn replace(work: &mut Work, index: Oid) -> Result<(), Halt> {
+fn replace(work: &mut Work, index: &Class) -> Result<(), Halt> {
     fn step<R>(body: impl FnOnce() -> R) -> R {
         attempt(|| Wait::Yes.bound(Pace::Gentle, body)).unwrap_or_else(|error| error.raise())
     }
+    let (path, is_job, started) = (work.order.search_path(), work.request.is_job, Instant::now());
     let begun = work.turn(|open| {
         // It may have been dropped since it was measured, or be on its way out.
-        let index = Inspected::open(index, Wait::Yes).ok().filter(Inspected::is_valid)?;
-        Some(step(|| Rebuild::begin(open.table, open.heap, &index)))
+        let index = Inspected::open(index.oid, Wait::Yes).ok().filter(Inspected::is_valid)?;
+        Some(step(|| Rebuild::begin(open.table, open.heap, &index, path)))
     })?;
     let Some(rebuild) = begun else { return Ok(()) };
     let backdrop = work.backdrop(Phase::Rebuild);
     let show = |phase| backdrop.show_rebuild(rebuild.new, rebuild.method, phase);
     let wait = |phase, body: &dyn Fn()| {
         show(phase);
-        Wait::Yes.bound(Pace::Gentle, body);
+        // A job has other work, and waits for no longer than it would take to begin anew.
+        let patience = patience(TO_SWAP.patience).max(started.elapsed());
+        if is_job { Wait::AtMost(patience) } else { Wait::Yes }.bound(Pace::Gentle, body);
     };
     let scan = |phase, body: &mut dyn FnMut()| {
         show(phase);
+        let body = || step(|| security::as_owner_of(&rebuild.heap, path, body));
         match rebuild.is_plain {
-            true => TRANSACTIONS.each_index_build(|| step(body)),
-            false => TRANSACTIONS.each(|| step(body)),
+            true => TRANSACTIONS.each_index_build(body),
+            false => TRANSACTIONS.each(body),
         }
     };
     wait(BuildPhase::AwaitWriters, &|| rebuild.await_holders(Excluding::Writers));
@@ -144,7 +163,7 @@ fn replace(work: &mut Work, index: Oid) -> Result<(), Halt> {
     wait(BuildPhase::AwaitSnapshots, &|| rebuild.await_snapshots(oldest));
     inject::point("shrink_swap", 0);
     swap(work, &rebuild)?;
-    work.account.rebuilt += 1;
+    work.account.rebuilt.push(index.name.clone());
     wait(BuildPhase::AwaitReaders, &|| rebuild.await_holders(Excluding::Everybody));
     TRANSACTIONS.each(|| step(|| rebuild.retire_old()));
     wait(BuildPhase::AwaitReadersAgain, &|| rebuild.await_holders(Excluding::Everybody));
@@ -181,19 +200,11 @@ fn swap(work: &mut Work, rebuild: &Rebuild) -> Result<(), Halt> {
 /// A rebuild holds the vacuum's lock throughout, so under that lock none is at work. The time
 /// budget does not count: every insert would go on paying for the index.
 pub fn drop_leftovers(work: &mut Work, turn_wait: Wait) -> Result<(), Halt> {
-    #[derive(Deserialize)]
-    struct Leftover {
-        index: u32,
-    }
     let turn = |work: &mut Work, wait| {
         let dropped = work.turn_within(turn_wait, |open| {
             let heaps = [Some(open.heap), work.is_toast().then_some(open.table)];
-            // Only an invalid index can be one, and most tables have none.
-            let mut heaps =
-                heaps.into_iter().flatten().filter(|heap| of(heap).any(|i| !i.is_valid()));
-            heaps.all(|heap| {
-                let leftovers = select::<Leftover>(include_str!("leftovers.sql"), heap);
-                leftovers.into_iter().map(|leftover| Oid::from(leftover.index)).all(|index| {
+            heaps.into_iter().flatten().all(|heap| {
+                leftovers(heap).into_iter().all(|index| {
                     let name = name_of(index);
                     let dropped = exclusively(heap, wait, |lock| drop_index(&lock, index));
                     dropped
@@ -210,6 +221,16 @@ pub fn drop_leftovers(work: &mut Work, turn_wait: Wait) -> Result<(), Halt> {
     dropped.ok_or_else(|| refused(work, "to drop the invalid index of a stopped rebuild"))
 }
 
-fn select<Row: DeserializeOwned>(query: &'static str, heap: &Heap) -> Vec<Row> {
-    attempt(|| views::select(query, &[heap.oid().to_u32()])).unwrap_or_else(|error| error.raise())
+pub fn leftovers(heap: &Heap) -> Vec<Oid> {
+    #[derive(Deserialize)]
+    struct Leftover {
+        index: u32,
+    }
+    // Only an invalid index can be one, and most tables have none.
+    if of(heap).all(|index| index.is_valid()) {
+        return Vec::new();
+    }
+    let select = || views::select(include_str!("leftovers.sql"), &[heap.oid().to_u32()]);
+    let found: Vec<Leftover> = attempt(select).unwrap_or_else(|error| error.raise());
+    found.into_iter().map(|leftover| leftover.index.into()).collect()
 }

@@ -10,4 +10,5 @@ mod queue;
 mod rounds;
 mod table;
 mod truncate;
+pub mod unattended;
 pub mod work;

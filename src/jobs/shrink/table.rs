@@ -2,12 +2,13 @@
 
 use super::account::{Account, Halt};
 use super::indexes;
-use super::rounds::Rounds;
+use super::rounds::{Rounds, SAMPLING};
 use super::work::{Order, TRANSACTIONS, Work};
 use crate::jobs::history::journal::Journal;
 use crate::jobs::history::state::States;
 use crate::pg::Oid;
 use crate::pg::catalog::{Class, Target};
+use crate::pg::heap::Heap;
 use crate::pg::index::Index;
 use crate::pg::process::lock::{Lock, Wait};
 use crate::pg::runtime::error::Error;
@@ -15,6 +16,7 @@ use crate::pg::sql::store;
 use crate::pg::stats::progress::Phase;
 use crate::pg::storage::relation::Relation;
 use model::Block;
+use model::inspect::bloat::waste::Bar;
 
 pub struct Table {
     /// The TOAST table is first, since moving its values updates the rows.
@@ -48,7 +50,8 @@ impl Table {
     }
 
     pub fn has_gained(&self) -> bool {
-        let gain = |a: &Account| a.moved + u64::from(a.rebuilt + a.report.pages_truncated);
+        let gain =
+            |a: &Account| a.moved + a.rebuilt.len() as u64 + u64::from(a.report.pages_truncated);
         self.accounts.iter().map(gain).sum::<u64>() > 0
     }
 
@@ -112,10 +115,11 @@ impl Table {
             if !order.reindex || self.halts().any(|halt| halt.is_for_table() && !is_held(halt)) {
                 return;
             }
-            let was_held = self.halts().any(is_held);
+            let patience = self.halts().any(is_held).then_some(indexes::BRIEFLY.patience);
+            let choose = |heap: &Heap| indexes::wasteful(heap, (Bar::REBUILD, SAMPLING), has_moved);
             let account = &mut self.accounts[at];
             let halt =
-                Work::on(order, account, |work| indexes::rebuild(work, has_moved, was_held)).err();
+                Work::on(order, account, |work| indexes::rebuild(work, choose, patience)).err();
             self.has_work |= account.phase == Phase::Rebuild;
             account.halts.extend(halt.clone());
             // The table's own row speaks for the whole.

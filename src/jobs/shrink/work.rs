@@ -6,6 +6,7 @@ use super::account::{Account, Halt};
 use crate::inspect::blockers::Purpose;
 use crate::jobs::heap::lock_holder;
 use crate::jobs::request::Request;
+use crate::pg::catalog::security::SearchPath;
 use crate::pg::catalog::{Class, Target};
 use crate::pg::heap::VacuumHeap;
 use crate::pg::heap::moving::{refusals, transaction};
@@ -56,6 +57,11 @@ impl Order {
             waits: Default::default(),
             stubborn: RefCell::default(),
         }
+    }
+
+    /// A job has the settings of each database, whose owner must not choose an index's functions.
+    pub fn search_path(&self) -> SearchPath {
+        if self.request.is_job { SearchPath::Catalog } else { SearchPath::AsInCore }
     }
 }
 

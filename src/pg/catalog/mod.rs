@@ -308,6 +308,12 @@ pub fn is_built_in(oid: Oid) -> bool {
     oid.to_u32() < pg_sys::FirstNormalObjectId
 }
 
+/// Whether it is, or belongs to, one of the server's catalogs or the extension's store.
+pub fn is_for_the_system(heap: Target) -> bool {
+    is_built_in(heap.right_on)
+        || Class::find(heap.right_on).is_some_and(|class| class.name.starts_with("vacuum_ext."))
+}
+
 pub fn dropped(oid: Oid) -> Error {
     let message = format!("the relation with OID {} does not exist", oid.to_u32());
     Error::new(Code::ERRCODE_UNDEFINED_TABLE, message, "It may have been dropped. Check its name.")

@@ -76,6 +76,9 @@ pub enum SearchPath {
     AsInCore,
 }
 
+/// Whether both of those are the same path.
+pub const HAS_ONE_SEARCH_PATH: bool = compat::RESTRICTS_SEARCH_PATH;
+
 /// Runs `body` as the relation's owner.
 pub fn as_owner_of<R>(relation: &Class, path: SearchPath, body: impl FnOnce() -> R) -> R {
     let path = match path == SearchPath::AsInCore && !compat::RESTRICTS_SEARCH_PATH {

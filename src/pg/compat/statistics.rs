@@ -58,10 +58,17 @@ pub fn dead_rows(entry: &pg_sys::PgStat_StatTabEntry) -> u64 {
 /// The rows changed since the last `ANALYZE`, and how many of those there have been.
 pub fn changes_and_analyses(entry: &pg_sys::PgStat_StatTabEntry) -> (u64, u64) {
     #[cfg(feature = "pg15")]
-    let (changes, automatic) = (entry.changes_since_analyze, entry.autovac_analyze_count);
+    let changes = entry.changes_since_analyze;
     #[cfg(not(feature = "pg15"))]
-    let (changes, automatic) = (entry.mod_since_analyze, entry.autoanalyze_count);
-    (changes.max(0) as u64, (entry.analyze_count + automatic) as u64)
+    let changes = entry.mod_since_analyze;
+    (changes.max(0) as u64, entry.analyze_count as u64 + autoanalyses(entry))
+}
+
+pub fn autoanalyses(entry: &pg_sys::PgStat_StatTabEntry) -> u64 {
+    #[cfg(feature = "pg15")]
+    return entry.autovac_analyze_count as u64;
+    #[cfg(not(feature = "pg15"))]
+    return entry.autoanalyze_count as u64;
 }
 
 pub fn analyzed_at(entry: &pg_sys::PgStat_StatTabEntry) -> i64 {
@@ -123,6 +130,8 @@ pub fn most_dead_rows(own: Option<pg_sys::AutoVacOpts>) -> Option<f64> {
         Some(own.unwrap_or_else(setting)).filter(|&most| most >= 0.0)
     }
 }
+
+pub const COUNTS_FROZEN_PAGES: bool = cfg!(feature = "pg18");
 
 /// The share of a table's rows that autovacuum's threshold for inserts goes by.
 #[cfg_attr(not(feature = "pg18"), expect(unused_variables))]

@@ -121,6 +121,16 @@ impl Index {
         self.form().relam == pg_sys::BRIN_AM_OID
     }
 
+    /// Whether a cleanup with nothing to delete reads little. That of GIN or GiST reads every page.
+    pub fn is_cheap_to_clean_up(&self) -> bool {
+        self.is_btree() || self.is_brin() || self.form().relam == pg_sys::HASH_AM_OID
+    }
+
+    pub fn is_hnsw(&self) -> bool {
+        // SAFETY: a catalog lookup by a C string.
+        self.form().relam == unsafe { pg_sys::get_am_oid(c"hnsw".as_ptr(), true) }
+    }
+
     /// An index whose concurrent build has failed, or is not over, may lack entries.
     pub fn is_valid(&self) -> bool {
         // SAFETY: an open index has its `pg_index` row.

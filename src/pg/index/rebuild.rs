@@ -31,12 +31,17 @@ pub struct Rebuild {
 
 impl Rebuild {
     /// Adds an empty twin of `index`, which nobody uses yet. `heap` is `table`, or its TOAST table.
-    pub fn begin(table: &VacuumHeap, heap: &VacuumHeap, index: &Inspected) -> Self {
+    pub fn begin(
+        table: &VacuumHeap,
+        heap: &VacuumHeap,
+        index: &Inspected,
+        path: SearchPath,
+    ) -> Self {
         let (old, form) = (index.oid(), index.form());
         // SAFETY: both relations are open, under locks that keep their definitions as they are.
         unsafe {
             pg_sys::LockRelationOid(old, VACUUM);
-            let new = security::as_owner_of(&heap.class, SearchPath::AsInCore, || {
+            let new = security::as_owner_of(&heap.class, path, || {
                 let name = name_beside(old, c"ccnew");
                 pg_sys::index_concurrently_create_copy(heap.raw(), old, form.reltablespace, name)
             });

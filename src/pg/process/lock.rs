@@ -99,6 +99,51 @@ impl Wait {
     }
 }
 
+/// Marks a relation as being looked after until the transaction ends. False if somebody else has,
+/// and it is not to `wait`. It is not a lock on the relation, so asking makes no run yield.
+pub fn claim(class: &Class, wait: bool) -> bool {
+    let (tag, mode) = (lock_tag::claim_on(class), pg_sys::ExclusiveLock as _);
+    // SAFETY: locks by value.
+    let result = unsafe { pg_sys::LockAcquire(&tag, mode, false, !wait) };
+    result != pg_sys::LockAcquireResult::LOCKACQUIRE_NOT_AVAIL
+}
+
+/// One of our own locks, which lasts through commits and rollbacks for as long as this lives.
+pub struct Kept(pg_sys::LOCKTAG, pg_sys::LOCKMODE);
+
+impl Kept {
+    /// `job_history` shows the job as running meanwhile.
+    pub fn running(run_id: i64) -> Option<Self> {
+        Self::take(lock_tag::job(run_id), pg_sys::AccessShareLock as _)
+    }
+
+    /// As `claim`, without a wait.
+    pub fn claim(class: &Class) -> Option<Self> {
+        Self::take(lock_tag::claim_on(class), pg_sys::ExclusiveLock as _)
+    }
+
+    /// The cluster's one turn to rebuild an index.
+    pub fn rebuild() -> Option<Self> {
+        Self::take(lock_tag::rebuild(), pg_sys::ExclusiveLock as _)
+    }
+
+    fn take(tag: pg_sys::LOCKTAG, mode: pg_sys::LOCKMODE) -> Option<Self> {
+        let (for_session, no_wait) = (true, true);
+        // SAFETY: locks by value.
+        let result = unsafe { pg_sys::LockAcquire(&tag, mode, for_session, no_wait) };
+        (result != pg_sys::LockAcquireResult::LOCKACQUIRE_NOT_AVAIL).then(|| Self(tag, mode))
+    }
+}
+
+impl Drop for Kept {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            // SAFETY: unlocks by value.
+            unsafe { pg_sys::LockRelease(&self.0, self.1, true) };
+        }
+    }
+}
+
 /// Whether another transaction holds a lock for which a vacuum of the table would wait.
 pub fn would_block_vacuum(class: &Class) -> bool {
     !Holders::against(class, Lock::Vacuum as _).0.is_empty()

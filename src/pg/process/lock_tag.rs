@@ -10,26 +10,30 @@ pub fn relation(class: &Class) -> LOCKTAG {
     }
 }
 
-/// Ours alone: the server never locks an extension with a sub-ID.
-pub fn claim_on(class: &Class) -> LOCKTAG {
+/// Ours alone: the server never locks an extension with a sub-ID. Its method is that of advisory
+/// locks, so that one for the session outlasts a rollback.
+fn ours(kind: u16, object: u32, is_shared: bool) -> LOCKTAG {
     LOCKTAG {
         locktag_field2: pg_sys::ExtensionRelationId.to_u32(),
-        locktag_field3: class.oid.to_u32(),
-        locktag_field4: 1,
-        ..in_database(LockTagType::LOCKTAG_OBJECT, class.is_shared)
+        locktag_field3: object,
+        locktag_field4: kind,
+        locktag_lockmethodid: pg_sys::USER_LOCKMETHOD as u8,
+        ..in_database(LockTagType::LOCKTAG_OBJECT, is_shared)
     }
 }
 
-/// Held while the job of this `run_id` runs. Its method is that of advisory locks, so that it
-/// outlasts a rollback. The view `job_history` looks for it.
+pub fn claim_on(class: &Class) -> LOCKTAG {
+    ours(1, class.oid.to_u32(), class.is_shared)
+}
+
+/// Held while the job of this `run_id` runs. The view `job_history` looks for it.
 pub fn job(run_id: i64) -> LOCKTAG {
-    LOCKTAG {
-        locktag_field2: pg_sys::ExtensionRelationId.to_u32(),
-        locktag_field3: run_id as u32,
-        locktag_field4: 2,
-        locktag_lockmethodid: pg_sys::USER_LOCKMETHOD as u8,
-        ..in_database(LockTagType::LOCKTAG_OBJECT, false)
-    }
+    ours(2, run_id as u32, false)
+}
+
+/// Held while any job in the cluster rebuilds an index.
+pub fn rebuild() -> LOCKTAG {
+    ours(3, 0, true)
 }
 
 pub fn database(oid: pg_sys::Oid) -> LOCKTAG {

@@ -8,6 +8,7 @@ pub mod pointer_free;
 pub mod proc_array;
 pub mod server;
 pub mod shared;
+pub mod standbys;
 pub mod throttle;
 pub mod usage;
 pub mod watch;

@@ -11,6 +11,7 @@ pub static BYPASS_HOOKS: GucSetting<bool> = GucSetting::<bool>::new(false);
 pub static SPLIT_BTREES: GucSetting<bool> = GucSetting::<bool>::new(true);
 pub static SEARCH_BTREES: GucSetting<bool> = GucSetting::<bool>::new(true);
 pub static POSTPONE_PRUNING: GucSetting<bool> = GucSetting::<bool>::new(true);
+pub static FREEZE_NEW_ROWS: GucSetting<bool> = GucSetting::<bool>::new(true);
 pub static EAGER_FAILURE_RATE: GucSetting<f64> = GucSetting::<f64>::new(-1.0);
 static DATABASE: GucSetting<Option<CString>> = GucSetting::<Option<CString>>::new(None);
 
@@ -62,6 +63,14 @@ pub fn define() {
         c"When off, each page is pruned when it is scanned, as in VACUUM.",
         &POSTPONE_PRUNING,
         GucContext::Userset,
+        GucFlags::default(),
+    );
+    GucRegistry::define_bool_guc(
+        c"vacuum_ext.freeze_new_rows",
+        c"Has the launcher freeze appended rows before the next checkpoint.",
+        c"Turn it off if a standby that is not connected to this server runs queries without feedback.",
+        &FREEZE_NEW_ROWS,
+        GucContext::Sighup,
         GucFlags::default(),
     );
     GucRegistry::define_float_guc(

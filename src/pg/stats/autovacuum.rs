@@ -92,6 +92,9 @@ fn change_rule(own: Option<AutoVacOpts>) -> Option<(f64, f64)> {
     base.zip(first_set(own.map(|own| own.analyze_scale_factor), c"autovacuum_analyze_scale_factor"))
 }
 
+/// Whether freezing a table's pages lowers its threshold for inserts, as it does from 18 on.
+pub const COUNTS_FROZEN_PAGES: bool = compat::COUNTS_FROZEN_PAGES;
+
 /// Its threshold and its scale factor for dead rows. `None` if it is turned off.
 pub fn rule(target: Target) -> Option<(f64, f64)> {
     let own = own_options(target);
@@ -128,5 +131,6 @@ pub fn limits(target: Target, clock: &Clock, own_ages: OwnAges) -> Option<Limits
         pages: form.relpages as u32,
         spares_indexes: catalog::storage_options(target.oid)
             .is_some_and(|options| options.vacuum_index_cleanup == off),
+        is_ordinary: own.is_none_or(|own| own.enabled) && !catalog::is_for_the_system(target),
     })
 }

@@ -2,6 +2,7 @@
 
 use crate::pg::runtime::memory::in_scratch_memory;
 use crate::pg::{Oid, compat};
+use model::schedule::launcher::appends::Written;
 use model::schedule::launcher::heap::Counts;
 use model::schedule::launcher::rota::Pulse;
 use pgrx::pg_sys;
@@ -22,7 +23,18 @@ pub fn of_table(database: Oid, table: Oid) -> Counts {
         inserted: compat::inserts_since_vacuum(&entry),
         changed,
         visits: compat::vacuums(&entry) + analyses,
+        autoanalyses: compat::autoanalyses(&entry),
+        written: Written {
+            inserted: entry.tuples_inserted as u64,
+            altered: (entry.tuples_updated + entry.tuples_deleted) as u64,
+        },
     }
+}
+
+/// How often a table of this database has been vacuumed or analyzed, by anybody.
+pub fn visits(table: Oid) -> u64 {
+    // SAFETY: set when the process connects.
+    of_table(unsafe { pg_sys::MyDatabaseId }, table).visits
 }
 
 /// An invalid OID stands for the shared catalogs.

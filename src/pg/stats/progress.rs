@@ -74,6 +74,12 @@ impl Backdrop {
         set(PERMILLE_SLOT, self.permille.unwrap_or(u64::MAX));
     }
 
+    pub fn hide() {
+        if BACKDROP.take().is_some() {
+            end();
+        }
+    }
+
     /// As a row of `pg_stat_progress_create_index`, which the server's routines then fill.
     pub fn show_rebuild(self, index: Oid, method: Oid, phase: BuildPhase) {
         let command = pg_sys::ProgressCommandType::PROGRESS_COMMAND_CREATE_INDEX;
@@ -103,9 +109,7 @@ impl Numbered {
 impl Drop for Numbered {
     fn drop(&mut self) {
         RUN_ID.set(0);
-        if BACKDROP.take().is_some() {
-            end();
-        }
+        Backdrop::hide();
     }
 }
 

@@ -28,15 +28,6 @@ pub fn sample_rows() -> f64 {
     300.0 * settings::number(c"default_statistics_target")
 }
 
-/// How often anybody has vacuumed or analyzed the table, which need not be open.
-pub fn visits(table: Oid) -> u64 {
-    // SAFETY: the first compares a number. The entry, if there is one, is read at once.
-    let entry = unsafe {
-        pg_sys::pgstat_fetch_stat_tabentry_ext(pg_sys::IsSharedRelation(table), table).as_ref()
-    };
-    entry.map_or(0, |entry| compat::vacuums(entry) + compat::changes_and_analyses(entry).1)
-}
-
 /// Autovacuum's thresholds, with the table's own in their place.
 pub fn rule(heap: Option<&Heap>) -> Rule {
     let own = heap.and_then(Heap::options).map(|options| options.autovacuum);

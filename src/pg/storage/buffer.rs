@@ -184,6 +184,16 @@ impl<Mode> Locked<'_, Mode> {
         address(self.buffer).cast()
     }
 
+    /// Whether it has been logged since the last checkpoint began, and so has had its image.
+    pub fn is_fresh(&self) -> bool {
+        // SAFETY: the page is locked, and buffers are aligned. The redo pointer is shared state.
+        let (lsn, redo) = unsafe {
+            let header = address(self.buffer).cast::<pg_sys::PageHeaderData>();
+            ((*header).pd_lsn, pg_sys::GetRedoRecPtr())
+        };
+        u64::from(lsn.xlogid) << 32 | u64::from(lsn.xrecoff) > redo
+    }
+
     /// The room for a new tuple on a heap page.
     pub fn free_space(&self) -> usize {
         // SAFETY: only reads the locked page.

@@ -15,13 +15,21 @@ impl Bar {
     pub const REMEDY: Bar = Bar { percent: 10, pages: 8 };
     /// For an index of a table that somebody has asked to shrink.
     pub const REBUILD: Bar = Bar { percent: 5, pages: 1 };
-    /// For the heap of such a table. The last holes are the dearest to fill, and inserts need some.
+    /// For an index that a job rebuilds by itself: over half of it, and a megabyte.
+    pub const UNATTENDED: Bar = Bar { percent: 100, pages: 128 };
+    /// For the heap of a table that is shrunk. The last holes are the dearest to fill, and inserts need some.
     pub const MOVE: Bar = Bar { percent: 3, pages: 1 };
 
     pub fn is_passed(self, pages: Block, needed: Block) -> bool {
         let excess = pages.saturating_sub(needed);
         excess >= self.pages && u64::from(excess) * 100 > u64::from(needed) * self.percent
     }
+}
+
+/// A vacuum of an HNSW index searches anew for every row that has a dead one among its 32 neighbours,
+/// page by page. From 2% on that is half of them, and a build in memory does all in less time.
+pub fn is_graph_cheaper_to_build(dead_share: f64, pages: Block, memory_kb: u32) -> bool {
+    dead_share >= 0.02 && pages >= Bar::UNATTENDED.pages && pages <= memory_kb / 8
 }
 
 /// What a shrink has found that moving rows does not gain. It is stored by name.

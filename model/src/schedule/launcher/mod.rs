@@ -1,5 +1,6 @@
 //! The launcher's decisions. Unlike a job it has no end, and goes by the server's counts.
 
+pub mod appends;
 pub mod governor;
 pub mod heap;
 pub mod rota;

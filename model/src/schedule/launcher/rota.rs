@@ -3,8 +3,9 @@
 //! Finding work takes no connection. A census lists a database's heaps with their thresholds, and
 //! from then on the counts in shared memory say when each is due.
 
+use super::appends::Appends;
 use super::governor::Pressure;
-use super::heap::{Counts, Ended, Heap, Limits, Moment, SHORT_RUN, Summons, Vacuum};
+use super::heap::{Counts, Ended, Heap, Limits, Moment, Reindex, SHORT_RUN, Summons, Vacuum};
 use crate::schedule::outcome::Need;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
@@ -40,6 +41,11 @@ impl Action {
             Action::Census(database) | Action::Close(database) => database,
             Action::Turn(key, _) => key.database,
         }
+    }
+
+    /// Each needs room for a second copy of an index, so there is one at a time.
+    fn rebuilds(self) -> bool {
+        matches!(self, Action::Turn(_, summons) if summons.reindex == Reindex::Now)
     }
 }
 
@@ -126,10 +132,9 @@ impl Rota {
                 if key.is_parent {
                     heap.look_at = heap.look_at.or((now != before).then_some(moment.now));
                 } else if now != before || heap.is_due(moment) {
-                    let visits = std::mem::replace(&mut heap.counts, counts(key)).visits;
                     // Somebody else has changed `reltuples`, in place.
                     database.wants_census |=
-                        heap.counts.visits != visits && !is_at(&self.running, key);
+                        heap.observe(moment, counts(key)) && !is_at(&self.running, key);
                 }
             }
         }
@@ -148,13 +153,16 @@ impl Rota {
                 self.due += u32::from(heap.is_due(moment) && !is_running);
                 has_old |= age.is_some() && !heap.is_obstructed();
                 let summons = heap.summons(moment).filter(|_| is_open && !is_running);
-                if !is_short && !heap.is_obstructed() && (is_running || summons.is_some()) {
+                let is_wanted = summons.is_some_and(|it| !it.is_only_a_visit());
+                if !is_short && !heap.is_obstructed() && (is_running || is_wanted) {
                     pressure.add(heap, age);
                 }
                 if let Some(summons) = summons {
                     // Among equals, one database after the other, which takes few connections.
                     let rank = (age.map(f64::to_bits), (heap.fullness() as u64).checked_ilog2());
-                    let is_look = !heap.is_due(moment) && summons.vacuum == Vacuum::IfDue;
+                    let is_look = summons.reindex != Reindex::No
+                        || (!heap.is_due(moment) && summons.vacuum == Vacuum::IfDue);
+                    let is_short = (is_short || !is_wanted) && summons.reindex != Reindex::Now;
                     turns.push(((is_look, Reverse(rank)), is_short, Action::Turn(key, summons)));
                 }
             }
@@ -191,7 +199,8 @@ impl Rota {
                 && !self.long.is_empty()
                 && (self.short.is_empty() || self.running.len() > long);
             let action = if takes_long { &mut self.long } else { &mut self.short }.pop_front()?;
-            let is_taken = matches!(action, Action::Turn(key, _) if is_at(&self.running, key));
+            let is_taken = matches!(action, Action::Turn(key, _) if is_at(&self.running, key))
+                || (action.rebuilds() && self.running.iter().any(|it| it.action.rebuilds()));
             let database = self.databases.get_mut(&action.database());
             if let Some(database) = database.filter(|it| now >= it.delayed_until && !is_taken) {
                 database.wants_census &= !matches!(action, Action::Census(_));
@@ -218,7 +227,7 @@ impl Rota {
                 database.note(moment, (key, summons, took), ended, after);
             }
             (Action::Turn(key, summons), Event::Failed) => {
-                let ended = Ended { need: Need::NextJob, rows_removed: 0, pages_read: 0 };
+                let ended = Ended::idle(Need::NextJob);
                 let after = database.heaps.get(&key).map(|heap| (heap.limits, heap.counts));
                 database.note(moment, (key, summons, took), ended, after);
             }
@@ -250,6 +259,10 @@ impl Database {
                 let mut heap = Heap::new(limits, counts);
                 // If that heap has crashed the server, there is time to call `stop`.
                 heap.look_at = looks.then_some(moment.now + moment.naptime);
+                heap.indexes_at = moment.now + moment.naptime;
+                if self.census.is_none() {
+                    heap.appends = Appends::after(counts.written);
+                }
                 heap
             });
             if !is_at(running, key) {
@@ -271,8 +284,7 @@ impl Database {
             self.heaps.remove(&key);
             return;
         };
-        (heap.limits, heap.counts) = after;
-        heap.note(moment, (summons, took), ended);
+        heap.note(moment, (summons, took), (ended, after));
         self.owes_close |= summons.freezes && heap.age(moment).is_none();
         if key.is_parent && ended.need != Need::Release {
             heap.look_at = None;

@@ -41,11 +41,11 @@ impl Table {
         self.turns += 1;
         let ended = if self.is_held {
             let need = Need::Horizon(Hold { matters: true, is_feedback: false });
-            Ended { need, rows_removed: 0, pages_read: 0 }
+            Ended::idle(need)
         } else {
             let rows_removed = std::mem::take(&mut self.counts.dead);
             self.frozen = second as u32;
-            Ended { need: Need::Nothing, rows_removed, pages_read: rows_removed + 1 }
+            Ended { rows_removed, pages_read: rows_removed + 1, ..Ended::idle(Need::Nothing) }
         };
         Event::Turned(ended, Some((self.limits(), self.counts)))
     }
@@ -53,7 +53,8 @@ impl Table {
 
 fn moment(second: u64) -> Moment {
     let ids = [(second as u32, FORCED_AGE), (0, FORCED_AGE)];
-    Moment { now: Duration::from_secs(second), naptime: Duration::from_secs(60), ids }
+    let (now, naptime) = (Duration::from_secs(second), Duration::from_secs(60));
+    Moment { now, naptime, ids, ..Moment::default() }
 }
 
 /// One database, with a transaction a second. Returns how many actions there were.
@@ -107,7 +108,7 @@ proptest! {
 
     #[test]
     fn small_tables_never_reach_autovacuums_limits_however_long_the_large_ones_take(
-        small in prop::collection::vec((1000u64..20_000, 0u64..90), 1..6),
+        small in prop::collection::vec((1000u64..20_000, 0u64..250), 1..6),
         large in prop::collection::vec(100u64..5000, 0..5),
         jobs in 1usize..4,
     ) {
@@ -118,7 +119,8 @@ proptest! {
         for table in tables.iter().filter(|table| table.seconds_per_run == 0) {
             prop_assert!(table.most_dead < table.threshold && table.most_age < FORCED_AGE, "{table:?}");
             // And no sooner than that needs, since these runs are not cheap for what they remove.
-            let needed = table.deaths_per_second * 2500 * 10 / (table.threshold * 9) + 1;
+            let least = (table.threshold * 95 / 100).min(table.threshold - table.deaths_per_second * 2);
+            let needed = table.deaths_per_second * 2500 / least + 1;
             prop_assert!(u64::from(table.turns) <= needed, "{table:?}");
         }
     }

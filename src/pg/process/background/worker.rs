@@ -189,6 +189,22 @@ pub unsafe fn dispatch<Shared: PointerFree + Copy>(segment: Datum, body: fn(&Lin
     }
 }
 
+/// A rollback lets go of the lock, so a worker that goes on after one must call this. In any other
+/// process it does nothing.
+pub fn lock_database() {
+    let (for_session, no_wait) = (true, true);
+    // SAFETY: locks by value, the database that the process has connected to.
+    let is_refused = !IS_RECALLED.load(SeqCst).is_null()
+        && unsafe {
+            let tag = lock_tag::database(pg_sys::MyDatabaseId);
+            pg_sys::LockAcquire(&tag, DATABASE_LOCK, for_session, no_wait)
+                == pg_sys::LockAcquireResult::LOCKACQUIRE_NOT_AVAIL
+        };
+    if is_refused {
+        gave_way().raise();
+    }
+}
+
 /// Leaves a transaction open, as a procedure has when it is called.
 fn connect(post: Post) {
     // SAFETY: the start of a background worker, in the server's order. The handler is safe in a signal.
@@ -203,13 +219,7 @@ fn connect(post: Post) {
         pg_sys::PortalContext = pg_sys::TopMemoryContext;
         pg_sys::SetCurrentStatementStartTimestamp();
         pg_sys::StartTransactionCommand();
-        let tag = lock_tag::database(post.database);
-        let (for_session, no_wait) = (true, true);
-        if pg_sys::LockAcquire(&tag, DATABASE_LOCK, for_session, no_wait)
-            == pg_sys::LockAcquireResult::LOCKACQUIRE_NOT_AVAIL
-        {
-            gave_way().raise();
-        }
+        lock_database();
         let timer =
             ffi::guarded(|| ffi::RegisterTimeout(ffi::TimeoutId::USER_TIMEOUT, Some(on_timer)));
         let first = pg_sys::GetCurrentTimestamp() + i64::from(PERIOD_MS) * 1000;

@@ -4,7 +4,6 @@
 //! process sleeps there, at its share of the rate, and the server's shared balance is not used.
 
 pub mod commons;
-mod standbys;
 pub mod wal;
 
 use super::usage::Usage;

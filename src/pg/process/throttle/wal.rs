@@ -1,7 +1,8 @@
 //! `max_wal_rate` and `max_standby_lag`: pauses between pages, by the WAL that has been written.
 
-use super::{Awaiting, commons, nap, standbys};
+use super::{Awaiting, commons, nap};
 use crate::pg::process::pointer_free::pointer_free;
+use crate::pg::process::standbys;
 use pgrx::pg_sys;
 use std::cell::Cell;
 use std::time::{Duration, Instant};

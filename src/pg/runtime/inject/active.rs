@@ -22,6 +22,8 @@ const NAMES: &[&str] = &[
     "btree_page",
     "cutoffs",
     "freeze_page",
+    "fresh_always",
+    "fresh_page",
     "index",
     "index_cleanup",
     "index_entry",

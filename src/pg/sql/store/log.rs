@@ -1,8 +1,7 @@
 //! A relation with a short log for each of many things, which is read and written without SQL.
 
 use super::insert::Inserter;
-use crate::pg::process::lock::{Lock, Wait};
-use crate::pg::process::lock_tag;
+use crate::pg::process::lock::{self, Lock, Wait};
 use crate::pg::runtime::memory::in_scratch_memory;
 use crate::pg::runtime::text;
 use crate::pg::sql::call::{parse, to_datum};
@@ -94,6 +93,15 @@ impl Entry<'_> {
         self.find(name, pg_sys::OIDOID).is_some()
     }
 
+    pub fn text(&self, name: &str) -> Option<String> {
+        self.printed(name, pg_sys::TEXTOID, pg_sys::F_TEXTOUT)
+    }
+
+    /// In microseconds, as `store::clock` counts.
+    pub fn time(&self, name: &str) -> Option<i64> {
+        Some(self.find(name, pg_sys::TIMESTAMPTZOID)?.value() as i64)
+    }
+
     /// What it takes in the heap and in the TOAST table.
     pub fn bytes(&self) -> u64 {
         let has_length =
@@ -110,12 +118,15 @@ impl Entry<'_> {
 
     /// The value of a `jsonb` column, if it has one that we can read.
     pub fn json<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
-        let (datum, output) = (self.find(name, pg_sys::JSONBOID)?, Oid::from(pg_sys::F_JSONB_OUT));
-        // SAFETY: the datum is jsonb, in a buffer that the scan has pinned.
-        let json = in_scratch_memory(|| unsafe {
-            text::from_server(pg_sys::OidOutputFunctionCall(output, datum))
-        });
-        serde_json::from_str(&json).ok()
+        serde_json::from_str(&self.printed(name, pg_sys::JSONBOID, pg_sys::F_JSONB_OUT)?).ok()
+    }
+
+    fn printed(&self, name: &str, kind: Oid, output: u32) -> Option<String> {
+        let datum = self.find(name, kind)?;
+        // SAFETY: the datum is of the function's type, in a buffer that the scan has pinned.
+        Some(in_scratch_memory(|| unsafe {
+            text::from_server(pg_sys::OidOutputFunctionCall(output.into(), datum))
+        }))
     }
 }
 
@@ -159,10 +170,7 @@ impl Log {
     /// Until the transaction ends. It keeps nobody from reading or writing. False if another
     /// transaction has the claim, and it is not to `wait` for that.
     pub fn claim(&self, wait: bool) -> bool {
-        let (tag, mode) = (lock_tag::claim_on(&self.key.class), pg_sys::ExclusiveLock as _);
-        // SAFETY: locks by value.
-        let result = unsafe { pg_sys::LockAcquire(&tag, mode, false, !wait) };
-        result != pg_sys::LockAcquireResult::LOCKACQUIRE_NOT_AVAIL
+        lock::claim(&self.key.class, wait)
     }
 
     fn in_database(&self, database: Oid) -> Vec<ScanKeyData> {
@@ -215,7 +223,14 @@ impl Log {
     }
 
     pub fn newest<R>(&self, key: Key, read: impl Fn(&Entry) -> R) -> Option<R> {
-        self.scan(self.about(key, None), |entry| ControlFlow::Break(read(entry)))
+        self.find(key, |entry| Some(read(entry)))
+    }
+
+    /// From the newest entry for which `read` gives something.
+    pub fn find<R>(&self, key: Key, read: impl Fn(&Entry) -> Option<R>) -> Option<R> {
+        let visit =
+            |entry: &Entry| read(entry).map_or(ControlFlow::Continue(()), ControlFlow::Break);
+        self.scan(self.about(key, None), visit)
     }
 
     /// The newest entry of each key in a database, at one descent of the index for each.
@@ -293,7 +308,8 @@ impl Log {
         self.remove(self.about(key, None), false, |_| true);
     }
 
-    pub fn remove_where(&self, key: Key, is_due: impl Fn(&Entry) -> bool) {
+    /// It asks about the newest first.
+    pub fn remove_where(&self, key: Key, is_due: impl FnMut(&Entry) -> bool) {
         self.remove(self.about(key, None), false, is_due);
     }
 
@@ -307,7 +323,7 @@ impl Log {
     }
 
     /// Unless it is to `wait`, it passes over a row that another transaction is removing.
-    fn remove(&self, which: Vec<ScanKeyData>, wait: bool, is_due: impl Fn(&Entry) -> bool) {
+    fn remove(&self, which: Vec<ScanKeyData>, wait: bool, mut is_due: impl FnMut(&Entry) -> bool) {
         // SAFETY: not in parallel mode. A row of the current command could not be deleted.
         unsafe { pg_sys::CommandCounterIncrement() };
         self.scan::<()>(which, |entry| {

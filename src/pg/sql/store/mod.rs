@@ -241,38 +241,6 @@ pub fn flaws() -> Vec<Flaw> {
     of_logs.chain(extension.open(RUN_ID, Lock::Index).err()).collect()
 }
 
-/// Marks a heap as being looked after until the transaction ends. False if somebody else has.
-/// It is not a lock on the heap, so asking makes no run yield.
-pub fn try_claim(heap: &crate::pg::catalog::Class) -> bool {
-    let tag = lock_tag::claim_on(heap);
-    // SAFETY: locks by value.
-    let result = unsafe { pg_sys::LockAcquire(&tag, pg_sys::ExclusiveLock as _, false, true) };
-    result != pg_sys::LockAcquireResult::LOCKACQUIRE_NOT_AVAIL
-}
-
-/// While it lives, `job_history` shows the job as running.
-pub struct Running(pg_sys::LOCKTAG);
-
-impl Running {
-    const MODE: pg_sys::LOCKMODE = pg_sys::AccessShareLock as _;
-
-    pub fn new(run_id: i64) -> Self {
-        let (tag, for_session) = (lock_tag::job(run_id), true);
-        // SAFETY: locks by value, in a mode that waits for nobody.
-        unsafe { pg_sys::LockAcquire(&tag, Self::MODE, for_session, false) };
-        Self(tag)
-    }
-}
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        if !std::thread::panicking() {
-            // SAFETY: unlocks by value.
-            unsafe { pg_sys::LockRelease(&self.0, Self::MODE, true) };
-        }
-    }
-}
-
 /// Whether `job_history` can be read, and without a wait. It then can until the transaction ends.
 pub fn jobs_are_readable() -> bool {
     let open = || {
