@@ -7,6 +7,8 @@ use std::{env, error::Error, fs, io, path::Path};
 const HEADERS: &str = "
 #include \"postgres.h\"
 #include \"access/brin_revmap.h\"
+#include \"access/gin_private.h\"
+#include \"access/ginxlog.h\"
 #include \"access/heapam_xlog.h\"
 #include \"access/nbtree.h\"
 #include \"access/nbtxlog.h\"
@@ -17,6 +19,7 @@ const HEADERS: &str = "
 #include \"lib/stringinfo.h\"
 #include \"libpq/pqmq.h\"
 #include \"storage/fsm_internals.h\"
+#include \"storage/predicate.h\"
 #include \"storage/proc.h\"
 #include \"tcop/utility.h\"
 #include \"utils/timeout.h\"
@@ -26,6 +29,7 @@ const HEADERS: &str = "
 const FUNCTIONS: &str = "_bt_(start_vacuum|end_vacuum|end_vacuum_callback|checkpage|pagedel\
     |delitems_vacuum|pendingfsm_init|pendingfsm_finalize|vacuum_needs_cleanup\
     |set_cleanup_info|allequalimage)\
+    |initGinState|ginInsertCleanup|GinPage(IsRecyclable|DeletePostingItem)|PredicateLockPageCombine\
     |brinRevmap(Initialize|Terminate|DesummarizeRange)|brinGetTupleForHeapBlock\
     |fsm_(get|get_max|set)_avail|CheckDeadLockAlert|GetCurrentTimestamp|LockHeldByMe|find_all_inheritors|get_partition_ancestors\
     |pq_redirect_to_shm_mq|pq_parse_errornotice\
@@ -33,8 +37,11 @@ const FUNCTIONS: &str = "_bt_(start_vacuum|end_vacuum|end_vacuum_callback|checkp
     |get_timeout_finish_time|err(start|code|context_msg|msg_internal|detail_internal|hint|finish)";
 const TYPES: &str = "BT(VacState|PendingFSM|VacuumPosting|VacuumPostingData|CycleId\
     |PageOpaqueData|MetaPageData|Options)|Brin(Revmap|Tuple)|FormData_pg_inherits|FSMPageData\
+    |Gin(State|PageOpaqueData|PostingList)|PostingItem|ginxlogDeletePage\
     |TimeoutId|timeout_handler_proc|xl_heap_(prune|vacuum|freeze_tuple)|xl_btree_reuse_page";
 const CONSTANTS: &str = "BTP_.*|BT_(IS_POSTING|OFFSET_MASK|PIVOT_HEAP_TID_ATTR)|INDEX_ALT_TID_MASK|XLOG_HEAP2_.*|XLOG_BTREE_REUSE_PAGE\
+    |GIN_(DATA|LEAF|DELETED|META|LIST|INCOMPLETE_SPLIT|COMPRESSED|ROOT_BLKNO|CURRENT_VERSION)\
+    |GIN_SEGMENT_(DELETE|REPLACE)|XLOG_GIN_(VACUUM_.*|DELETE_PAGE)\
     |BRIN_PLACEHOLDER_MASK|(C|INTERNAL)languageId|InheritsRelationId|StatisticRelidAttnumInhIndexId";
 /// pgrx has these from 16 on, or the server no longer does.
 const ONLY_ON_15: &str = "heap_(prepare|execute)_freeze_tuple|log_heap_freeze";

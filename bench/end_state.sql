@@ -26,5 +26,6 @@ FROM pg_class, pg_visibility_map_summary('t') WHERE oid = 't'::regclass;
     SELECT format('SELECT %L, count(*), bt_index_check(%s) FROM (SELECT FROM t WHERE %s ORDER BY %s) entries',
         indexrelid::regclass, indexrelid, coalesce(pg_get_expr(indpred, indrelid), 'true'),
         pg_get_indexdef(indexrelid, 1, true))
-    FROM pg_index WHERE indrelid = 't'::regclass ORDER BY indexrelid \gexec
+    FROM pg_index JOIN pg_class c ON c.oid = indexrelid JOIN pg_am m ON m.oid = relam
+    WHERE indrelid = 't'::regclass AND amname = 'btree' ORDER BY indexrelid \gexec
 \endif

@@ -39,13 +39,13 @@ measure_rest() {
 dirty_every_table() {
     local tenant
     for ((tenant = 1; tenant <= $1; tenant++)); do
-        printf '%s\n' "\\connect tenant$tenant" "$(for_each_table 'UPDATE t%1$s SET n = n + 1; UPDATE t%1$s SET n = n + 1');"
+        printf '%s\n' "\\connect tenant$tenant" "$(for_each_table "UPDATE t%1\$s SET n = n + 1; UPDATE t%1\$s SET n = n + 1");"
     done | run_psql
     sleep 2
     until_true 'SELECT tables_due + tables_running = 0 FROM vacuum_ext.launcher'
 }
 
-measure_memory() {
+measure_growth() {
     local round early runs=0 tenant
     for round in {1..10}; do
         dirty_every_table "$2"
@@ -99,7 +99,7 @@ section_idle() {
     start_cluster autovacuum=off autovacuum_naptime=10 fsync=off checkpoint_timeout=1d
     make_tenants "$databases"
     quietly sql 'CREATE EXTENSION vacuum_ext' 'SELECT vacuum_ext.start()'
-    measure_memory "$name" "$databases"
+    measure_growth "$name" "$databases"
     # The hour's row comes within a minute, and the server logs its running transactions after that.
     sleep 80
     until_idle

@@ -1,13 +1,13 @@
 # shellcheck shell=bash
 # Core's time over ours on the main workloads.
 
-all_workloads=(purge sparse random_keys three_indexes freeze mixed)
+all_workloads=(purge sparse random_keys three_indexes freeze mixed documents)
 declare -A workload_rows=([purge]=10000000 [sparse]=10000000 [random_keys]=8000000
-    [three_indexes]=3000000 [freeze]=8000000 [mixed]=4000000)
+    [three_indexes]=3000000 [freeze]=8000000 [mixed]=4000000 [documents]=500000)
 
 # The least ratio that we aim for: on 15, on 18 as shipped, and on 18 with no ring.
 declare -A speed_goals=([purge]='8 5 5' [sparse]='6 4 4' [random_keys]='4.5 2.6 2'
-    [three_indexes]='2.5 2.2 1.8' [freeze]='2.2 1.8 2' [mixed]='3 2 1.6')
+    [three_indexes]='2.5 2.2 1.8' [freeze]='2.2 1.8 2' [mixed]='3 2 1.6' [documents]='2 2 2')
 
 use_workload() { use_template "$1" "$(scaled "${workload_rows[$1]}")"; }
 

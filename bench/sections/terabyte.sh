@@ -43,13 +43,15 @@ section_terabyte() {
 
     # Core's first run makes a free space map, which a real table would have.
     measure_frozen "$(core_vacuum)" "$pages"
+    measure_frozen "$(our_vacuum)" "$pages"
+    record 'frozen terabyte, after a restart' ms - "$ms" -
     for ((pair = 0; pair < ${PAIRS:-3}; pair++)); do
         measure_frozen "$(core_vacuum)" "$pages"
         core_ms+=("$ms")
         measure_frozen "$(our_vacuum)" "$pages"
         our_ms+=("$ms")
     done
-    record_pairs 'frozen terabyte' ms core_ms our_ms 30..
+    record_pairs 'frozen terabyte' ms core_ms our_ms 100..
 
     stop_cluster "$cluster" immediate
     rm -rf "$cluster"

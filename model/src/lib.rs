@@ -1,5 +1,6 @@
 //! Algorithms and data layouts that need no server.
 
+pub mod gin;
 pub mod holes;
 pub mod inspect;
 pub mod layout;

@@ -30,6 +30,15 @@ fn every_access_method_ends_as_with_core() {
 }
 
 #[test]
+fn advice_to_the_kernel_changes_no_result() {
+    let prelude = "SET min_parallel_index_scan_size = 0; SET vacuum_ext.inject = 'stalling=on'";
+    let setup = with_every_method(&format!("{BLOATED} OR id > 9000").replace("9600", "30000"));
+    Comparison { prelude, ..Comparison::COMPLETE }.after(&[&setup], |db, _| {
+        assert!(db.pages("t") < 300 && db.pages("hash") >= 64);
+    });
+}
+
+#[test]
 fn every_access_method_carries_its_statistics_across_rounds() {
     let twins = Twins::new(&with_every_method(MANY_ROUNDS));
     twins.core.run("VACUUM t");

@@ -3,6 +3,7 @@
 mod eager;
 mod failsafe;
 pub mod finish;
+mod gin;
 mod hint_bits;
 pub mod indexes;
 mod multixacts;

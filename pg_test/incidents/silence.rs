@@ -120,7 +120,8 @@ fn progress_names_the_index_and_has_no_eta_for_a_method_that_it_cannot_foresee()
             "{BLOATED}; DROP INDEX t_k; ALTER TABLE t DROP CONSTRAINT t_pkey;
              CREATE INDEX slow ON t USING {method}; DELETE FROM t WHERE id % 3 = 1"
         ));
-        let pauses = ["index_entry@256", "index_cleanup"].map(|point| db.pause_at(point));
+        let inside = if has_eta { "index_entry@256" } else { "gin_entry_leaf" };
+        let pauses = [inside, "index_cleanup"].map(|point| db.pause_at(point));
         let run = db.spawn_vacuum("'t'");
         for (pause, has_eta) in pauses.into_iter().zip([has_eta, false]) {
             pause.reached();

@@ -19,6 +19,49 @@ fn space_that_a_cancelled_run_freed_is_used_after_the_next() {
     assert_eq!(db.pages("t"), 20_000);
 }
 
+/// Core's vacuum has marked the pages whose space it has hidden, so ours reads none of them.
+#[test]
+fn space_that_cores_cancelled_vacuum_freed_is_found_although_the_map_was_whole_before() {
+    let (fill, delete) = HALF_EMPTY.rsplit_once(';').unwrap();
+    let (_cluster, db) = start(fill);
+    db.inject("trust_any_map=on");
+    db.run(&format!("CALL vacuum_ext.run('t'); {delete} AND id < 110000"));
+    let (other, pin) = (db.another(), db.open_cursor("SELECT * FROM t WHERE ctid = '(9990,1)'"));
+    let vacuum = other.spawn("VACUUM (FREEZE) t");
+    db.wait_until("SELECT true FROM pg_stat_activity WHERE wait_event_type = 'BufferPin'");
+    db.cancel(&other);
+    assert_eq!(vacuum.error().code, "57014");
+    drop(pin);
+    db.run("CALL vacuum_ext.run('t', truncate => false)");
+    db.run("INSERT INTO t SELECT i, '' FROM generate_series(1, 54000) i");
+    assert_eq!(db.pages("t"), 20_000);
+}
+
+#[test]
+fn the_map_of_a_quiet_table_is_read_once_and_again_after_a_crash() {
+    // With checksums, replay on some servers dirties no page of the map, and forgets what it evicts.
+    let (mut cluster, db) = start_with(&["shared_buffers = 256MB"], HALF_EMPTY);
+    let buffers = |db: &Session| {
+        db.inject("trust_any_map=on");
+        let so_far = || {
+            db.flush_statistics();
+            db.int("SELECT pg_stat_get_blocks_fetched('t'::regclass)")
+        };
+        let before = so_far();
+        db.run("CALL vacuum_ext.run('t', truncate => false)");
+        so_far() - before
+    };
+    buffers(&db);
+    let quiet = buffers(&db);
+    db.flush_wal();
+    cluster.crash();
+    let db = cluster.connect();
+    // Its five pages and the two above them.
+    assert!(buffers(&db) >= quiet + 7 && buffers(&db) == quiet, "{quiet}");
+    db.run(REFILL);
+    assert_eq!(db.pages("t"), 20_000);
+}
+
 #[test]
 fn space_that_only_the_bottom_of_the_map_knows_makes_a_table_due() {
     let (primary, db) = start(HALF_EMPTY);

@@ -21,6 +21,8 @@ const POINTS: &[&str] = &[
     "btree_finish",
     "search_page@3",
     "search_done",
+    "gin_delete",
+    "gin_census",
     "indexes_done",
     "reap_page@3",
     "index_cleanup",
@@ -136,6 +138,7 @@ pub fn settings(dice: &mut Dice, faults: &str) -> String {
         &[][..],
         &["btree_page", "btree_finish"],
         &["search_page", "search_done"],
+        &["gin_listed", "gin_entry_leaf", "gin_posting_page", "gin_delete"],
         &["scan_page", "reap_page", "shrink_batch"],
         &[
             "cutoffs",
@@ -153,8 +156,9 @@ pub fn settings(dice: &mut Dice, faults: &str) -> String {
     // The tables are too small for either to be chosen.
     let searches = dice.pick(&["", "search_all=on, ", "search_all=on, "]);
     let postpones = dice.pick(&["", "postpone_all=on, ", "postpone_all=on, "]);
+    let shortcuts = dice.pick(&["", "stalling=on, trust_any_map=on, "]);
     format!(
-        "{INTERCEPT}; SET vacuum_ext.inject = 'shrink_impatient=on, {waits}{rounds}{searches}{postpones}{faults}';
+        "{INTERCEPT}; SET vacuum_ext.inject = 'shrink_impatient=on, {shortcuts}{waits}{rounds}{searches}{postpones}{faults}';
          SET min_parallel_index_scan_size = {}; SET min_parallel_table_scan_size = 0;
          SET vacuum_freeze_min_age = {}; SET vacuum_freeze_table_age = {};
          SET vacuum_multixact_freeze_min_age = {}",

@@ -244,6 +244,8 @@ impl Round<'_> {
             row.get("details").is_some_and(|details| !details.contains("\"pages_postponed\": 0"))
         };
         self.totals.postponed.fetch_add(any(postpones), SeqCst);
+        let passes_gin = |row: &Row| row.get("details").is_some_and(|it| it.contains("gin_passes"));
+        self.totals.gin_passes.fetch_add(any(passes_gin), SeqCst);
         self.totals.truncated.fetch_add(any(|row| row.int("pages_truncated") > 0), SeqCst);
     }
 

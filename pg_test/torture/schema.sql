@@ -40,6 +40,8 @@ ALTER TABLE toasted ALTER body SET STORAGE external, ALTER body SET DEFAULT repe
 -- Filled now and then, with more dead items than the smallest maintenance_work_mem holds.
 CREATE TABLE large (LIKE bare INCLUDING DEFAULTS, PRIMARY KEY (id));
 ALTER TABLE large ALTER body SET STORAGE plain, ALTER key DROP DEFAULT, ALTER kind DROP DEFAULT;
+-- Its posting trees have several leaves.
+CREATE INDEX ON large USING gin ((ARRAY[-1, id / 6 % 2, 2 + id % 997])) WITH (gin_pending_list_limit = 64);
 
 INSERT INTO ledger
 SELECT name, writer, 0, 0, 0
@@ -101,7 +103,9 @@ BEGIN
     CALL book('large', 0, $q$
         INSERT INTO large (body) SELECT CASE WHEN i % 360 < 60 THEN repeat('x', 4000) END
         FROM generate_series(1, 36000) i RETURNING 1, amount $q$);
-    CALL book('large', 0, 'DELETE FROM large WHERE id % 2 = 1 RETURNING -1, -amount');
+    CALL book('large', 0, $q$
+        DELETE FROM large WHERE id % 2 = 1 OR currval('ids') - id BETWEEN 12000 AND 22000
+        RETURNING -1, -amount $q$);
 END $$;
 
 -- In any snapshot, a table holds what the ledger says, however it is read.
@@ -132,4 +136,14 @@ BEGIN
             RETURN NEXT format('%s WHERE %s has %s, the ledger %s', rel, probe.condition, found, booked);
         END IF;
     END LOOP;
+    -- Each row has one of the two tags, so a TID that was lost or has been reused changes the count.
+    IF rel = 'large' THEN
+        SET LOCAL enable_bitmapscan = on;
+        SET LOCAL enable_seqscan = off;
+        RETURN QUERY SELECT format('GIN has %s rows of large, the ledger %s', tagged, rows) FROM
+            (SELECT sum(rows) AS rows FROM ledger WHERE name = rel) books,
+            (SELECT count(*) FROM unnest('{-1,0,1}'::bigint[]) tag, large
+             WHERE ARRAY[-1, id / 6 % 2, 2 + id % 997] @> ARRAY[tag]) counted (tagged)
+        WHERE tagged <> 2 * rows;
+    END IF;
 END $$;

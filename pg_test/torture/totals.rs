@@ -26,13 +26,14 @@ pub struct Totals {
     /// Those that moved rows.
     pub shrinks: AtomicU64,
     pub interrupted: AtomicU64,
-    // These six come from reports, which only `vacuum` returns.
+    // These seven come from reports, which only `vacuum` returns.
     pub stopped: AtomicU64,
     pub several_passes: AtomicU64,
     pub truncated: AtomicU64,
     pub searched: AtomicU64,
     pub fell_short: AtomicU64,
     pub postponed: AtomicU64,
+    pub gin_passes: AtomicU64,
     pub scenes: AtomicU64,
     /// Rows that took an aborted updater to another page, while a run was paused.
     pub carried_in_runs: AtomicU64,
@@ -57,6 +58,7 @@ impl Totals {
             &self.searched,
             &self.fell_short,
             &self.postponed,
+            &self.gin_passes,
             &self.lost_sectors,
             &self.shrinks,
             &self.launched,
@@ -78,7 +80,9 @@ impl fmt::Display for Totals {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Totals { rounds, crashes, standby_crashes, vacuums, jobs, interrupted, .. } = self;
         let Totals { stopped, several_passes, truncated, commits, shrinks, launched, .. } = self;
-        let Totals { searched, fell_short, postponed, power_losses, lost_sectors, .. } = self;
+        let Totals {
+            searched, fell_short, postponed, gin_passes, power_losses, lost_sectors, ..
+        } = self;
         let Totals { scenes, carried_in_runs, carried_between_windows, .. } = self;
         let Totals { advanced_over_windows, swaps_in_rebuilds, upserts_in_rebuilds, .. } = self;
         let Totals { publisher_shrinks, subscriber_shrinks, replicated_rebuilds, .. } = self;
@@ -89,7 +93,8 @@ impl fmt::Display for Totals {
              undid {lost_sectors:?} sectors), {vacuums:?} vacuums \
              (at least {stopped:?} stopped early, {several_passes:?} with several index passes, \
              {truncated:?} truncating, {searched:?} with a search that succeeded, \
-             {fell_short:?} with one that fell short, {postponed:?} pruning in Reap), \
+             {fell_short:?} with one that fell short, {postponed:?} pruning in Reap, \
+             {gin_passes:?} with our pass over GIN), \
              {jobs:?} maintain jobs, {launched:?} runs of the launcher, {shrinks:?} shrinks that moved rows, \
              {interrupted:?} more cancelled or ended, \
              {standby_crashes:?} standby crashes, {commits} commits, \

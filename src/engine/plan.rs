@@ -15,8 +15,10 @@ use crate::pg::runtime::inject;
 use crate::pg::runtime::settings::{POSTPONE_PRUNING, SEARCH_BTREES, SPLIT_BTREES};
 use crate::pg::sql::store;
 use crate::pg::stats::aging;
+use crate::pg::stats::repaired::Repaired;
 use crate::pg::stats::unreaped::Unreaped;
 use model::Block;
+use model::layout::visibility_map::Doubts;
 use model::layout::xid::Cutoffs;
 use model::policy::eager::Allowance;
 use model::policy::past::{IndexNow, Past};
@@ -53,6 +55,9 @@ pub struct Plan<'h> {
     pub blocks: Range<Block>,
     pub reads: ranges::Reads,
     pub unreaped: Option<Unreaped>,
+    pub repaired: Option<Repaired>,
+    /// The blocks whose free space may be known only to the bottom of its map.
+    pub doubtful_space: Vec<Range<Block>>,
 }
 
 impl<'h> Plan<'h> {
@@ -72,6 +77,7 @@ impl<'h> Plan<'h> {
             let message = format!("{} was created or rewritten in this transaction", new.name());
             Error::new(Code::ERRCODE_ACTIVE_SQL_TRANSACTION, message, "Commit first.").raise();
         }
+        plan.repaired.iter().for_each(Repaired::forget);
         Self { unreaped: Unreaped::of(heap), ..plan }
     }
 
@@ -119,7 +125,17 @@ impl<'h> Plan<'h> {
             _ => Skipping::Visible,
         };
         let mut planner = Planner::new(skipping, pages);
-        visibility_map::read(heap, blocks.clone(), |stretch| planner.add(stretch));
+        let (repaired, mut doubts) = (Repaired::of(heap, pages), Doubts::default());
+        let trusts = blocks == (0..pages) && skipping == Skipping::Visible;
+        let repaired_at = repaired.as_ref().and_then(Repaired::at).filter(|_| trusts);
+        visibility_map::read_dated(heap, blocks.clone(), |stretch, lsn| {
+            planner.add(stretch);
+            repaired_at.inspect(|&repaired_at| doubts.add(stretch, lsn > repaired_at));
+        });
+        let doubtful_space = match repaired_at {
+            Some(_) => doubts.up_to(pages),
+            None => Vec::from_iter(std::iter::once(0..pages)),
+        };
 
         Self {
             heap,
@@ -140,6 +156,8 @@ impl<'h> Plan<'h> {
             blocks,
             reads: planner.finish(),
             unreaped: None,
+            repaired,
+            doubtful_space,
         }
     }
 

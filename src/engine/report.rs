@@ -18,6 +18,7 @@ use model::policy::strategy::Strategy;
 use model::schedule::outcome::Outcome;
 use serde::Serialize;
 use std::collections::BTreeMap;
+use std::num::NonZero;
 
 /// An index is named in the reason if it took this share of a run that was long enough to matter.
 const DOMINANT_SHARE: f64 = 0.5;
@@ -111,6 +112,8 @@ struct IndexDetails {
     bulk_deletes: u32,
     searches: u32,
     failed_searches: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    gin_passes: Option<NonZero<u32>>,
     tuples_removed: u64,
     pages_deleted: u32,
 }
@@ -305,6 +308,7 @@ impl Details {
                 bulk_deletes: result.bulk_deletes,
                 searches: result.searches,
                 failed_searches: result.failed_searches,
+                gin_passes: NonZero::new(result.gin_passes),
                 tuples_removed: result.stats.map_or(0, |stats| stats.tuples_removed as u64),
                 pages_deleted: result.stats.map_or(0, |stats| stats.pages_newly_deleted),
             })

@@ -33,7 +33,7 @@ pub fn owed(plan: &Plan, cleans_up: bool) -> Vec<Chore> {
     if plan.past.is_unfinished || is_behind {
         owe(1, "the last vacuum did not finish".into());
     }
-    if free_space::hides_space(heap, &ring) {
+    if free_space::hides_space(heap, &ring, &plan.doubtful_space) {
         owe(1, "the free space map hides some of its space".into());
     }
     for (index, size) in plan.indexes.iter().filter(|_| cleans_up) {

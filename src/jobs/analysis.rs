@@ -7,16 +7,17 @@ use crate::pg::catalog::{Class, Target, security};
 use crate::pg::index::Index;
 use crate::pg::process::lock::{Lock, Wait};
 use crate::pg::process::server::Server;
-use crate::pg::process::throttle::commons;
+use crate::pg::process::throttle::{Awaiting, commons, nap};
 use crate::pg::process::watch::{Stop, Watch};
 use crate::pg::runtime::error::{Code, Error};
+use crate::pg::runtime::memory::in_scratch_memory;
 use crate::pg::runtime::settings;
 use crate::pg::runtime::transaction::{self, Transactions};
 use crate::pg::sql::analyze;
 use crate::pg::storage::buffer::Ring;
 use crate::pg::storage::relation::{Relation, Unavailable};
 use model::schedule::outcome::Need;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Undone {
@@ -53,6 +54,18 @@ pub fn analyze(table: &Class, request: &Request, transactions: Transactions) {
         Error::new(Code::ERRCODE_WARNING, message, "Run ANALYZE on it later.")
             .detail(format!("It stopped because {why}."))
             .notice();
+    }
+}
+
+/// An `ANALYZE` keeps the share of the rate that it begins with, and holds the horizon until it ends.
+/// The launcher begins its turns together, and most are over in a moment.
+pub fn let_short_runs_pass(table: Oid) {
+    const MANY_ROWS: f64 = 100_000.0;
+    let is_large =
+        || in_scratch_memory(|| Class::find(table)).is_some_and(|it| it.rows >= MANY_ROWS);
+    let until = Instant::now() + Duration::from_millis(100);
+    while commons::get().jobs() > 1 && Instant::now() < until && is_large() {
+        nap(Duration::from_millis(10), Awaiting::Neighbour);
     }
 }
 

@@ -45,6 +45,11 @@ pub enum ItemState {
 pub struct Item(u32);
 
 impl Item {
+    /// The bytes of one that leads to a tuple.
+    pub fn normal(position: usize, length: usize) -> [u8; ITEM_SIZE] {
+        ((position | (ItemState::Normal as usize) << 15 | length << 17) as u32).to_ne_bytes()
+    }
+
     #[inline(always)]
     pub fn state(self) -> ItemState {
         match (self.0 >> 15) & 3 {

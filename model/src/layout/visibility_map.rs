@@ -2,6 +2,7 @@
 
 use super::page::{HEADER_SIZE, PAGE_SIZE};
 use crate::Block;
+use std::ops::Range;
 
 /// One word of the map covers a group of this many blocks.
 pub const GROUP_BLOCKS: u32 = 32;
@@ -18,6 +19,29 @@ pub struct Stretch {
     pub visible: u32,
     /// Frozen counts only together with visible.
     pub frozen: u32,
+}
+
+/// Where a vacuum may have recorded free space, and have stopped before it made that findable. It has
+/// either left such a page without its bit, or has set the bit and so changed that page of this map.
+#[derive(Default)]
+pub struct Doubts(Vec<Range<u32>>);
+
+impl Doubts {
+    /// `is_changed` is about the stretch's page of the map. Stretches come in order.
+    pub fn add(&mut self, stretch: Stretch, is_changed: bool) {
+        if is_changed || stretch.visible != stretch.present {
+            let page = stretch.group / WORDS_PER_PAGE as u32;
+            match self.0.last_mut().filter(|pages| pages.end >= page) {
+                Some(pages) => pages.end = page + 1,
+                None => self.0.push(page..page + 1),
+            }
+        }
+    }
+
+    pub fn up_to(self, end: Block) -> Vec<Range<Block>> {
+        let block = |page: u32| page.saturating_mul(BLOCKS_PER_PAGE).min(end);
+        self.0.into_iter().map(|pages| block(pages.start)..block(pages.end)).collect()
+    }
 }
 
 /// Cuts `words`, which start at `first_group`, into stretches over the blocks `start..end`.

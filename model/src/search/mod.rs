@@ -21,6 +21,10 @@ use std::ops::Range;
 const EARNED_SHARE: f64 = 0.5;
 /// A read that depends on the one before cannot be asked for ahead, and costs as much as this many.
 const PROBE_COST: f64 = 3.0;
+/// A full pass, which is read ahead, gets so many pages in the time of one read that stalls.
+const STALL_COST: f64 = 32.0;
+/// The way down, and a look at each end.
+const FREE_STALLS: f64 = 12.0;
 /// The reads that a search gets with nothing to show: a fiftieth of the index, within these bounds.
 const CREDIT: Range<Block> = 24..256;
 /// So many leaves tell whether the index follows the heap at all.
@@ -33,6 +37,8 @@ pub trait Tree {
     fn prefetch(&mut self, block: Block);
     /// How many of the dead set's items have not been found yet.
     fn missing(&self) -> u64;
+    /// How many visits have waited for the disk, where a full pass would be spared that.
+    fn stalls(&self) -> u32;
 }
 
 pub enum Visit {
@@ -120,7 +126,11 @@ impl<T: Tree> Search<'_, T> {
         let earned = found * EARNED_SHARE * f64::from(pages);
         let is_shuffled =
             self.leaves >= SAMPLE_LEAVES && self.scattered_leaves * 4 > self.leaves * 3;
+        // Each stretch of dead blocks may take probes of its own.
+        let stretches = self.quest.dead_blocks.len() as f64;
+        let trust = (f64::from(pages) / 8.0 - stretches * STALL_COST).max(0.0);
         !is_shuffled
+            && f64::from(self.tree.stalls()) < FREE_STALLS + (trust + earned) / STALL_COST
             && self.reads_in_vain < credit
             && f64::from(self.reads) < f64::from(credit) + earned
             && f64::from(self.probes) < f64::from(credit) + earned / PROBE_COST

@@ -17,6 +17,8 @@ struct Index {
     dead: BTreeSet<u32>,
     visited: HashSet<Block>,
     prefetched: HashSet<Block>,
+    /// On a slow disk, the reads that are neither prefetched nor next to the one before.
+    stalls: Option<u32>,
 }
 
 impl Index {
@@ -32,7 +34,14 @@ impl Index {
             level = (start..pages.len() as Block).collect();
         }
         let dead = (0..ROWS).filter(|&row| is_dead(row)).collect();
-        Self { entries, pages, dead, visited: HashSet::new(), prefetched: HashSet::new() }
+        Self {
+            entries,
+            pages,
+            dead,
+            visited: HashSet::new(),
+            prefetched: HashSet::new(),
+            stalls: None,
+        }
     }
 
     fn end(&self, entry: usize) -> End {
@@ -63,6 +72,9 @@ impl Index {
 impl Tree for Index {
     fn visit(&mut self, block: Block) -> Visit {
         assert!(self.visited.insert(block), "block {block} is read twice");
+        let is_ahead =
+            self.prefetched.contains(&block) || self.visited.contains(&block.wrapping_sub(1));
+        self.stalls.iter_mut().for_each(|stalls| *stalls += u32::from(!is_ahead));
         let (entries, children) = self.pages[block as usize].clone();
         if !children.is_empty() {
             let child = |(at, block): (usize, Block)| {
@@ -91,6 +103,10 @@ impl Tree for Index {
 
     fn missing(&self) -> u64 {
         self.dead.len() as u64
+    }
+
+    fn stalls(&self) -> u32 {
+        self.stalls.unwrap_or(0)
     }
 }
 
@@ -167,4 +183,15 @@ fn most_of_a_long_run_is_asked_for_ahead_unless_its_blocks_ascend() {
     });
     assert!(ascending < 50, "the kernel reads those ahead by itself");
     assert!(descending > 750);
+}
+
+#[test]
+fn on_a_slow_disk_a_purge_is_found_and_scattered_rows_are_soon_left_to_the_full_pass() {
+    let search = |is_dead: fn(u32) -> bool| {
+        let mut index =
+            Index { stalls: Some(0), ..Index::new(ordered_by(|_| 0, |row| row), is_dead) };
+        (index.search(false).0, index.stalls() <= 16)
+    };
+    assert_eq!(search(|row| row < ROWS / 30), (true, true));
+    assert_eq!(search(|row| shuffle(row).is_multiple_of(1000)), (false, true));
 }

@@ -52,7 +52,7 @@ fn an_index_that_is_left_halfway_is_not_taken_for_finished() {
         ));
         db.run(&format!(
             "DROP INDEX {others}; ALTER TABLE t DROP CONSTRAINT t_pkey;
-             SET vacuum_ext.split_btrees = off"
+             SET vacuum_ext.split_btrees = off; SET vacuum_ext.split_gins = off"
         ));
         let report = db.vacuum_late_at("index_entry@4096", "workers => 0");
         assert_eq!((report.int("next_block"), db.stubs("t")), (0, 3200), "{method}");

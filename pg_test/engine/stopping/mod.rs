@@ -213,6 +213,7 @@ fn it_stops_inside_a_hash_index() {
 #[test]
 fn it_stops_inside_a_gin_index() {
     stops_inside("gin (tags)", "", 1);
+    stops_inside("gin (tags)", "SET vacuum_ext.split_gins = off", 1);
 }
 
 #[test]

@@ -42,7 +42,10 @@ pub fn finish(
     let reached_end = totals.scanned_to == plan.pages;
     // Not just where this run has recorded space: one that was cut short, and WAL replay, leave the
     // upper levels of the map behind the bottom one.
-    heap.publish_free_space(if reached_end { 0..plan.pages } else { 0..totals.scanned_to });
+    for blocks in plan.doubtful_space.iter().filter(|blocks| blocks.start < totals.scanned_to) {
+        heap.publish_free_space(blocks.start..blocks.end.min(totals.scanned_to));
+    }
+    plan.repaired.as_ref().filter(|_| reached_end).inspect(|repaired| repaired.set_to_now());
     if totals.stopped_in_indexes {
         plan.indexes.iter().for_each(|(index, _)| index.mend(heap));
     }

@@ -1,10 +1,11 @@
-//! Indexes: one participant takes each index, largest first. The rest help with large B-trees.
+//! Indexes: one participant takes each index, largest first. The rest help with large B-trees,
+//! and with GIN.
 //!
 //! Stands in for `lazy_vacuum_all_indexes`, `lazy_cleanup_all_indexes` and
 //! `parallel_vacuum_process_all_indexes`.
 
 use super::btree::{search, sweep};
-use super::choose;
+use super::{choose, gin};
 use crate::engine::team::participant::Participant;
 use crate::engine::team::run::Leader;
 use crate::engine::team::shared_state::{IndexSlot, Task};
@@ -105,7 +106,7 @@ fn lead(
         );
     }
     // A cleanup seldom reads its index, and one process does all of an index that is not split.
-    if step == Step::Indexes && (slots.len() > 1 || slots[0].split.is_some()) {
+    if step == Step::Indexes && (slots.len() > 1 || slots[0].takes_helpers()) {
         leader.recruit(pages);
     }
     let watch = leader.watch;
@@ -122,14 +123,16 @@ pub fn delete(me: &Participant, dead: DeadSet, step_counts: &mut StepCounts) {
     take_each(me, true, |at, mut pass| {
         inject::point("index", at as u32);
         let (slot, index) = (&me.shared.indexes[at], me.indexes[at]);
-        let (stats, receipt) = match &slot.split {
-            Some(split) => search::attempt(me, (index, slot), dead, &mut pass, step_counts)
+        let (stats, receipt) = match (&slot.split, &slot.gin) {
+            (Some(split), _) => search::attempt(me, (index, slot), dead, &mut pass, step_counts)
                 .unwrap_or_else(|| sweep::own(me, (index, slot, split), dead, pass, step_counts)),
-            None => delete_whole(me, (index, slot), dead, pass, step_counts),
+            (_, Some(split)) => gin::own(me, (index, slot, split), dead, pass, step_counts),
+            _ => delete_whole(me, (index, slot), dead, pass, step_counts),
         };
         slot.result.update(|result| result.receipt = Some(receipt));
         stats
     });
+    gin::help(me, dead, step_counts);
     sweep::help(me, dead, step_counts);
 }
 
@@ -140,6 +143,9 @@ fn delete_whole(
     pass: Pass,
     step_counts: &mut StepCounts,
 ) -> (Option<Stats>, Receipt) {
+    if !index.is_brin() {
+        me.warm(index);
+    }
     let (gauge, before) = (&me.shared.control.gauges.index_pages, Usage::now());
     // The method does not say how far it is, but the buffers that it touched do.
     let buffers = || {
@@ -174,6 +180,15 @@ fn delete_whole(
 pub fn clean_up(me: &Participant, heap_rows: f64, is_estimate: bool) {
     take_each(me, false, |at, pass| {
         inject::point("index_cleanup", at as u32);
+        if me.shared.indexes[at].result.get().gin_passes > 0 {
+            // GIN has any number of entries for a row, so `pg_class` gets the table's count.
+            let (num_index_tuples, estimated_count) = (heap_rows, is_estimate);
+            let num_pages = me.indexes[at].pages();
+            return Some(Stats { num_pages, num_index_tuples, estimated_count, ..pass.stats? });
+        }
+        if pass.stats.is_none() && me.indexes[at].is_read_by_its_cleanup() {
+            me.warm(me.indexes[at]);
+        }
         me.metered(|| me.indexes[at].clean_up(pass, heap_rows, is_estimate))
     });
 }
@@ -189,7 +204,7 @@ fn take_each(me: &Participant, deletes: bool, mut work: impl FnMut(usize, Pass) 
         if slot.task.get() != kind || me.check_failsafe() {
             continue;
         }
-        let taken = if deletes && slot.split.is_some() { Task::Opening } else { Task::Taken };
+        let taken = if deletes && slot.takes_helpers() { Task::Opening } else { Task::Taken };
         if slot.task.update(|task| (*task == kind).then(|| *task = taken)).is_none() {
             continue;
         }

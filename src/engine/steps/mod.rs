@@ -5,6 +5,7 @@ pub mod choose;
 pub(super) mod finish;
 mod free_space;
 pub(super) mod freeze;
+mod gin;
 pub(super) mod horizon;
 pub(super) mod indexes;
 pub(super) mod reap;

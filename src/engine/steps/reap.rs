@@ -19,6 +19,7 @@ use crate::pg::runtime::inject;
 use crate::pg::storage::buffer::Writable;
 use crate::pg::storage::reader::Reader;
 use model::layout::dead_set::DeadSet;
+use model::team::ranges::Span;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -64,14 +65,16 @@ pub fn reap_ranges(
     while step_counts.unfinished.is_none()
         && let Some(range) = control.reap_claims.claim(me.number)
     {
-        let groups = me.shared.range(range).iter().flat_map(|s| s.group..s.group + s.groups);
+        let with_stubs =
+            |span: &Span| (span.group..span.group + span.groups).flat_map(|it| dead.blocks(it));
         blocks.clear();
-        blocks.extend(groups.flat_map(|group| dead.blocks(group)));
+        blocks.extend(me.shared.range(range).iter().flat_map(with_stubs));
         if blocks.is_empty() {
             continue;
         }
         me.check_failsafe();
-        for mut pin in Reader::new(heap, &me.ring, &blocks) {
+        let later = me.shared.ranges_after(range).flat_map(with_stubs);
+        for mut pin in Reader::before(heap, &me.ring, &blocks, later) {
             me.pause();
             let block = pin.block();
             inject::point("reap_page", block);

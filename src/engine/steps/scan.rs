@@ -78,7 +78,8 @@ pub fn scan_ranges(me: &Participant, dead: DeadSet, step_counts: &mut StepCounts
         let Some(range) = control.scan_claims.claim(me.number) else { break };
         blocks.clear();
         blocks.extend(me.shared.range(range).iter().flat_map(|span| span.blocks()));
-        for mut pin in Reader::new(me.heap, &me.ring, &blocks) {
+        let later = me.shared.ranges_after(range).flat_map(|span| span.blocks());
+        for mut pin in Reader::before(me.heap, &me.ring, &blocks, later) {
             me.pause();
             let block = pin.block();
             inject::point("scan_page", block);

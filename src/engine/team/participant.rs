@@ -9,6 +9,7 @@ use crate::pg::process::throttle::{Throttle, commons};
 use crate::pg::process::usage::Usage;
 use crate::pg::stats::{aging, autovacuum};
 use crate::pg::storage::buffer::{Pinned, Ring, Source};
+use crate::pg::storage::reader;
 use model::policy::throttle::{Mode, Sharing};
 use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
@@ -127,6 +128,14 @@ impl<'a> Participant<'a> {
         });
         control.hold.set(None);
         self.delay_ms.set(self.delay_ms.get() + slept_ms / f64::from(self.working()));
+    }
+
+    /// For server code that is about to read all of the index.
+    pub fn warm(&self, index: &Index) {
+        reader::warm(index, |pages| {
+            self.throttle.charge_reads(pages);
+            self.pause();
+        });
     }
 
     /// Runs server code that keeps to the throttle by itself. It cannot pause for the limits on

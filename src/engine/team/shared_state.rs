@@ -5,18 +5,20 @@ use super::totals::{IndexResult, StepCounts};
 use crate::engine::options::Hints;
 use crate::engine::plan::Plan;
 use crate::pg::Oid;
+use crate::pg::index::gin::Census;
 use crate::pg::process::parallel::{Area, Layout};
 use crate::pg::process::pointer_free::pointer_free;
 use crate::pg::process::shared::{Handle, SharedCell, Signal};
 use crate::pg::process::throttle::commons;
 use crate::pg::process::throttle::wal::{Hold, WalLimits};
-use crate::pg::runtime::settings::SPLIT_BTREES;
+use crate::pg::runtime::settings::{SPLIT_BTREES, SPLIT_GINS};
 use model::Block;
 use model::layout::visibility_map::GROUP_BLOCKS;
 use model::layout::xid::Cutoffs;
 use model::policy::search::Prospect;
 use model::policy::strategy::{self, IndexCleanup, Strategy};
 use model::policy::throttle::{Mode, Rate, Sharing};
+use model::team::blocks::Dealer;
 use model::team::claims::Claims;
 use model::team::gate::Gate;
 use model::team::ranges::{Ranges, Span};
@@ -254,6 +256,29 @@ pub struct Split {
 }
 pointer_free!(Split { gate, claims, pass, counts, marks, is_searchable });
 
+/// What the participants have counted in one pass over a GIN index.
+#[derive(Clone, Copy, Default)]
+pub struct GinCounts {
+    pub pages: u64,
+    pub removed: u64,
+    pub deleted_pages: u32,
+    pub census: Census,
+}
+pointer_free!(GinCounts { pages, removed, deleted_pages, census });
+pointer_free!(Census { entry_pages, posting_pages, entries });
+
+/// A GIN index whose entry leaves are dealt out, and then its posting trees.
+#[derive(Default)]
+pub struct SplitGin {
+    pub gate: Gate,
+    pub leaves: Dealer,
+    pub roots: Dealer,
+    pub counts: SharedCell<GinCounts>,
+    /// Where its three bitmaps start among the marks, and the words in each.
+    pub marks: (usize, usize),
+}
+pointer_free!(SplitGin { gate, leaves, roots, counts, marks });
+
 pub struct IndexSlot {
     pub oid: Oid,
     pub pages: Block,
@@ -261,10 +286,15 @@ pub struct IndexSlot {
     pub approach: SharedCell<Approach>,
     pub result: SharedCell<IndexResult>,
     pub split: Option<Split>,
+    pub gin: Option<SplitGin>,
 }
-pointer_free!(IndexSlot { oid, pages, task, approach, result, split });
+pointer_free!(IndexSlot { oid, pages, task, approach, result, split, gin });
 
 impl IndexSlot {
+    pub fn takes_helpers(&self) -> bool {
+        self.split.is_some() || self.gin.is_some()
+    }
+
     pub fn note_run(&self, entries: u32) {
         self.result.update(|result| result.longest_run = result.longest_run.max(entries));
     }
@@ -294,13 +324,20 @@ impl<'a> SharedState<'a> {
             .map(|(index, size)| {
                 let is_searchable = size.search != Prospect::Never;
                 let large = is_searchable || size.pages >= plan.server.min_parallel_index_pages;
-                let split = (large && index.is_btree() && SPLIT_BTREES.get()).then(|| {
+                let mut bitmaps = |count: usize| {
                     let marks = (mark_words, size.pages.div_ceil(32) as usize);
-                    mark_words += 2 * marks.1;
-                    Split { marks, is_searchable, ..Split::default() }
+                    mark_words += count * marks.1;
+                    marks
+                };
+                let split = (large && index.is_btree() && SPLIT_BTREES.get()).then(|| Split {
+                    marks: bitmaps(2),
+                    is_searchable,
+                    ..Split::default()
                 });
-                let (task, approach, result) = Default::default();
-                IndexSlot { oid: index.oid(), pages: size.pages, task, approach, result, split }
+                let gin = (params.collects && SPLIT_GINS.get() && index.is_modern_gin())
+                    .then(|| SplitGin { marks: bitmaps(3), ..SplitGin::default() });
+                let (oid, (task, approach, result)) = (index.oid(), Default::default());
+                IndexSlot { oid, pages: size.pages, task, approach, result, split, gin }
             })
             .collect::<Vec<_>>()
             .into_iter();
@@ -335,6 +372,12 @@ impl<'a> SharedState<'a> {
     pub fn range(&self, number: u32) -> &'a [Span] {
         let (start, end) = (self.bounds[number as usize], self.bounds[number as usize + 1]);
         &self.spans[start as usize..end as usize]
+    }
+
+    /// Those that are likely to be claimed next, as far as anybody reads ahead.
+    pub fn ranges_after(self, number: u32) -> impl Iterator<Item = &'a Span> {
+        const MOST: usize = 64;
+        (number + 1..self.ranges()).take(MOST).flat_map(move |later| self.range(later))
     }
 
     /// Whether Scan reads the block.

@@ -153,6 +153,8 @@ pub struct IndexResult {
     /// The bulk deletes that needed no full pass, and those that did after a search.
     pub searches: u32,
     pub failed_searches: u32,
+    /// Our passes over a GIN index. Each has done the cleanup's work too.
+    pub gin_passes: u32,
     pub pages_read: u64,
     /// Those that the access method touched besides, in its last bulk delete.
     pub extra_buffers: u64,
@@ -167,6 +169,7 @@ pointer_free!(IndexResult {
     bulk_deletes,
     searches,
     failed_searches,
+    gin_passes,
     pages_read,
     extra_buffers,
     longest_run,

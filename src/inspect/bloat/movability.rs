@@ -52,7 +52,7 @@ impl Movability {
             Some(Identity::Nothing) => Some(Obstacle::NoIdentity),
             Some(Identity::Unfit) => Some(Obstacle::UnfitIdentity),
             _ if keep_order => (name(Inspected::is_clustered).map(Obstacle::Clustered))
-                .or_else(|| name(Inspected::is_brin).map(Obstacle::Brin)),
+                .or_else(|| name(|index| index.is_brin()).map(Obstacle::Brin)),
             _ => None,
         };
         Self { obstacle, is_sent }

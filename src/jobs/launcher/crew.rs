@@ -63,6 +63,9 @@ impl<Duty: Copy> Crew<Duty> {
     }
 
     pub fn give(&mut self, post: Post, duty: Duty, errand: &Errand) -> Result<(), Loss> {
+        if !database_is_free(post.database) {
+            return Err(Loss::InTheWay);
+        }
         let fits = |hand: &Hand<Duty>| hand.is_idle() && hand.is_current() && hand.post == post;
         let at = match self.hands.iter().position(fits) {
             Some(at) => at,
@@ -75,9 +78,6 @@ impl<Duty: Copy> Crew<Duty> {
     }
 
     fn hire(&mut self, post: Post) -> Result<usize, Loss> {
-        if !database_is_free(post.database) {
-            return Err(Loss::InTheWay);
-        }
         let (hired, first_xid) = (Instant::now(), staleness::next_xid().0);
         let orders = Orders { request: self.request, analyzes: None, started: hired, first_xid };
         let Some(mut worker) = Worker::start(post, orders) else {

@@ -20,7 +20,7 @@ use crate::pg::runtime::inject;
 use crate::pg::runtime::memory::in_scratch_memory;
 use crate::pg::runtime::transaction::attempt;
 use crate::pg::sql::store::Store;
-use crate::pg::stats::{aging, autovacuum, counts};
+use crate::pg::stats::{aging, autovacuum, counts, staleness};
 use model::policy::aging::Clock;
 use model::policy::fresh::Visit;
 use model::policy::memory::Memory;
@@ -173,6 +173,8 @@ fn take_turn(
     let (names, own_rate) = OWN.each(|| (journal::names(table.0), autovacuum::own_rate(table.0)));
     let Some(names) = names else { return Reply::default().into() };
     due.names = names;
+    // Any transaction that is older than the turn may be what holds its rows.
+    context.orders.first_xid = staleness::next_xid().0;
     let (options, rate) =
         (&mut context.orders.request.options, own_rate.unwrap_or(commons::get().rate.get()));
     (options.cost_delay_ms, options.cost_limit) = (Some(rate.delay_ms), Some(rate.limit));

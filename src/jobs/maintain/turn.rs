@@ -379,6 +379,9 @@ impl Table<'_> {
     /// Adds its cost to `report`, and remembers a high one.
     fn analyze(&mut self, report: &mut Report) -> Result<Result<(), Undone>, Error> {
         let (oid, usage, started) = (self.due.target.oid, Usage::now(), Instant::now());
+        if self.due.summons.is_some() {
+            analysis::let_short_runs_pass(oid);
+        }
         let analyze = || match heap::claim(oid) {
             true => analysis::analyze_here(oid, &self.context.orders.request),
             false => Err(Undone::Locked(oid)),

@@ -22,13 +22,36 @@ pub fn configured_ring_kilobytes() -> Option<u32> {
     #[cfg(feature = "pg15")]
     return None;
     #[cfg(not(feature = "pg15"))]
-    // SAFETY: the setting is built in, so it is found.
-    return unsafe {
-        let name = c"vacuum_buffer_usage_limit".as_ptr();
-        let setting = pg_sys::find_option(name, false, false, pg_sys::PGERROR as i32);
-        ((*setting).source != pg_sys::GucSource::PGC_S_DEFAULT)
-            .then_some(pg_sys::VacuumBufferUsageLimit as u32)
+    // SAFETY: reads a setting.
+    return is_set(c"vacuum_buffer_usage_limit")
+        .then_some(unsafe { pg_sys::VacuumBufferUsageLimit } as u32);
+}
+
+/// Whether a built-in setting has its value from anybody.
+pub fn is_set(name: &std::ffi::CStr) -> bool {
+    #[cfg(feature = "pg15")]
+    // SAFETY: the array has that many settings, each with a name.
+    let setting = unsafe {
+        let count = pg_sys::GetNumConfigOptions() as usize;
+        let mut all = std::slice::from_raw_parts(pg_sys::get_guc_variables(), count).iter();
+        *all.find(|&&it| std::ffi::CStr::from_ptr((*it).name) == name).expect("it is built in")
     };
+    #[cfg(not(feature = "pg15"))]
+    // SAFETY: the setting is built in, so it is found.
+    let setting =
+        unsafe { pg_sys::find_option(name.as_ptr(), false, false, pg_sys::PGERROR as i32) };
+    // SAFETY: a built-in setting lives as long as the process.
+    unsafe { (*setting).source != pg_sys::GucSource::PGC_S_DEFAULT }
+}
+
+/// The cost after which `vacuum_delay_point` sleeps.
+pub fn cost_limit() -> u32 {
+    #[cfg(feature = "pg15")]
+    // SAFETY: a variable of this process.
+    return unsafe { pg_sys::VacuumCostLimit } as u32;
+    #[cfg(not(feature = "pg15"))]
+    // SAFETY: a variable of this process.
+    return unsafe { pg_sys::vacuum_cost_limit } as u32;
 }
 
 /// Sets what `vacuum_delay_point` goes by, and returns what it went by before.

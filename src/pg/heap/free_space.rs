@@ -8,25 +8,30 @@ use crate::pg::storage::space_map::{self, SLOTS, SpaceMap};
 use model::Block;
 use model::layout::page::{HEADER_SIZE, PAGE_SIZE};
 use pgrx::pg_sys;
+use std::ops::Range;
 
 /// The map counts in units of this many bytes,
 const UNIT: usize = PAGE_SIZE / 256;
 /// and keeps its highest value for room that takes any row: `MaxFSMRequestSize`.
 const LARGEST_ROW: usize = PAGE_SIZE - HEADER_SIZE - 8;
 
-/// Whether the map knows of free space that its upper levels hide from inserts. A vacuum that was
-/// cut short leaves it so, and so does WAL replay, which writes only the bottom level.
-pub fn hides_space(heap: &Heap, ring: &Ring) -> bool {
+/// Whether the map knows of free space in these blocks that its upper levels hide from inserts. A
+/// vacuum that was cut short leaves it so, and so does WAL replay, which writes only the bottom level.
+pub fn hides_space(heap: &Heap, ring: &Ring, blocks: &[Range<Block>]) -> bool {
     let map = SpaceMap::open(heap, ring);
     let Some(root) = map.root() else { return false };
-    (0..map.bottom_pages.div_ceil(SLOTS)).any(|number| {
-        let Some(middle) = map.middle(number) else { return false };
+    let mut middle = None;
+    let mut bottoms =
+        blocks.iter().flat_map(|blocks| blocks.start / SLOTS..blocks.end.div_ceil(SLOTS));
+    bottoms.any(|bottom| {
+        check_for_interrupts();
+        let (number, slot) = (bottom / SLOTS, bottom % SLOTS);
+        middle.take_if(|(pinned, _)| *pinned != number);
+        let (_, Some(middle)) = middle.get_or_insert_with(|| (number, map.middle(number))) else {
+            return false;
+        };
         middle.largest() > root.value(number)
-            || (0..SLOTS.min(map.bottom_pages - number * SLOTS)).any(|slot| {
-                check_for_interrupts();
-                let bottom = map.bottom(number * SLOTS + slot);
-                bottom.is_some_and(|bottom| bottom.largest() > middle.value(slot))
-            })
+            || map.bottom(bottom).is_some_and(|bottom| bottom.largest() > middle.value(slot))
     })
 }
 

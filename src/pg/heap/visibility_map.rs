@@ -13,6 +13,11 @@ use std::ops::Range;
 /// Calls `each` for the stretches that cover `blocks`, in order, with no pin held.
 /// It takes no lock, as the server's readers take none: a bit may change at any time anyway.
 pub fn read(heap: &Heap, blocks: Range<Block>, mut each: impl FnMut(Stretch)) {
+    read_dated(heap, blocks, |stretch, _| each(stretch));
+}
+
+/// The same, with the LSN of each stretch's page of the map, which any bit that is set advances.
+pub fn read_dated(heap: &Heap, blocks: Range<Block>, mut each: impl FnMut(Stretch, u64)) {
     if blocks.is_empty() {
         return;
     }
@@ -25,7 +30,7 @@ pub fn read(heap: &Heap, blocks: Range<Block>, mut each: impl FnMut(Stretch)) {
     let mut words = [0u64; WORDS_PER_PAGE];
     for page in blocks.start / BLOCKS_PER_PAGE..=(blocks.end - 1) / BLOCKS_PER_PAGE {
         check_for_interrupts();
-        let mut buffer = pg_sys::InvalidBuffer as pg_sys::Buffer;
+        let (mut buffer, mut lsn) = (pg_sys::InvalidBuffer as pg_sys::Buffer, 0);
         // SAFETY: this pins the map's page if there is one, and never extends the map.
         // The words follow the header, and fill the page.
         unsafe {
@@ -36,9 +41,12 @@ pub fn read(heap: &Heap, blocks: Range<Block>, mut each: impl FnMut(Stretch)) {
                 let pin = Pinned::from_raw(buffer, page);
                 let source = pin.address().cast::<u8>().add(HEADER_SIZE).cast();
                 std::ptr::copy_nonoverlapping(source, words.as_mut_ptr(), WORDS_PER_PAGE);
+                lsn = pin.lsn();
             }
         }
-        stretches(&words, page * WORDS_PER_PAGE as u32, (blocks.start, blocks.end), &mut each);
+        stretches(&words, page * WORDS_PER_PAGE as u32, (blocks.start, blocks.end), &mut |it| {
+            each(it, lsn)
+        });
     }
 }
 

@@ -50,19 +50,6 @@ impl<'a> Btree<'a> {
         Self { heap, index }
     }
 
-    /// Under the extension lock, so that a page being added is either absent or locked.
-    /// Otherwise it could be taken for an abandoned zero page, and offered for reuse.
-    pub fn length(self) -> Block {
-        let (index, mode) = (self.index.raw(), pg_sys::ExclusiveLock as pg_sys::LOCKMODE);
-        // SAFETY: the index is open, and no other lock is taken meanwhile.
-        unsafe {
-            pg_sys::LockRelationForExtension(index, mode);
-            let pages = self.index.pages();
-            pg_sys::UnlockRelationForExtension(index, mode);
-            pages
-        }
-    }
-
     /// Raises an error if the page is neither zero nor a B-tree page.
     pub fn view<'p, Mode>(self, page: &'p Locked<Mode>) -> BtreePage<'p> {
         if !page.page().is_new() {
@@ -79,11 +66,6 @@ impl<'a> Btree<'a> {
             let heap = compat::horizon_of_index(self.heap.raw());
             pg_sys::GlobalVisCheckRemovableFullXid(heap, pg_sys::FullTransactionId { value })
         })
-    }
-
-    pub fn offer_for_reuse(self, block: Block) {
-        // SAFETY: the index is open.
-        unsafe { pg_sys::RecordFreeIndexPage(self.index.raw(), block) }
     }
 
     /// Notes a deleted page in the free space map without offering it, so that a run which does
@@ -108,7 +90,7 @@ impl<'a> Btree<'a> {
                 blocks.extend(slots.filter_map(|slot| (number * SLOTS).checked_add(slot)));
             }
         }
-        let length = self.length();
+        let length = self.index.length();
         blocks.retain(|block| (1..length).contains(block));
         blocks
     }

@@ -67,11 +67,6 @@ impl Inspected {
         self.has(|index| index.indisexclusion)
     }
 
-    /// Its entries describe ranges of blocks, and only a rebuild narrows them.
-    pub fn is_brin(&self) -> bool {
-        self.form().relam == pg_sys::BRIN_AM_OID
-    }
-
     pub fn is_clustered(&self) -> bool {
         self.has(|index| index.indisclustered)
     }

@@ -2,6 +2,7 @@
 
 mod brin;
 pub mod btree;
+pub mod gin;
 mod gist;
 pub mod inspected;
 pub mod parallel_safety;
@@ -105,6 +106,25 @@ impl Index {
         u32::from(self.method().amparallelvacuumoptions) & option != 0
     }
 
+    /// Under the extension lock, so that a page being added is either absent or locked.
+    /// Otherwise it could be taken for an abandoned zero page, and offered for reuse.
+    pub fn length(&self) -> Block {
+        let (index, mode) = (self.raw(), pg_sys::ExclusiveLock as pg_sys::LOCKMODE);
+        // SAFETY: the index is open, and no other lock is taken meanwhile.
+        unsafe {
+            pg_sys::LockRelationForExtension(index, mode);
+            let pages = self.pages();
+            pg_sys::UnlockRelationForExtension(index, mode);
+            pages
+        }
+    }
+
+    /// The free space map is only a hint: an insert checks the page under its lock.
+    pub fn offer_for_reuse(&self, block: Block) {
+        // SAFETY: the index is open.
+        unsafe { pg_sys::RecordFreeIndexPage(self.raw(), block) }
+    }
+
     pub fn is_btree(&self) -> bool {
         self.form().relam == pg_sys::BTREE_AM_OID
     }
@@ -117,13 +137,20 @@ impl Index {
         options.map_or(90, |set| set.fillfactor as u32)
     }
 
-    pub(in crate::pg) fn is_brin(&self) -> bool {
+    /// Its entries describe ranges of blocks, and only a rebuild narrows them.
+    pub fn is_brin(&self) -> bool {
         self.form().relam == pg_sys::BRIN_AM_OID
     }
 
     /// Whether a cleanup with nothing to delete reads little. That of GIN or GiST reads every page.
     pub fn is_cheap_to_clean_up(&self) -> bool {
         self.is_btree() || self.is_brin() || self.form().relam == pg_sys::HASH_AM_OID
+    }
+
+    /// Whether that is known to read every page.
+    pub fn is_read_by_its_cleanup(&self) -> bool {
+        [pg_sys::GIN_AM_OID, pg_sys::GIST_AM_OID, pg_sys::SPGIST_AM_OID]
+            .contains(&self.form().relam)
     }
 
     pub fn is_hnsw(&self) -> bool {
@@ -162,16 +189,26 @@ impl Index {
         unsafe { pg_sys::pgstat_track_counts }.then_some(reads)
     }
 
+    fn gin_meta(&self) -> Option<pg_sys::GinStatsData> {
+        (self.form().relam == pg_sys::GIN_AM_OID).then(|| {
+            let mut meta = pg_sys::GinStatsData::default();
+            // SAFETY: an open GIN index. The routine locks the metapage itself.
+            unsafe { pg_sys::ginGetStats(self.raw(), &mut meta) };
+            meta
+        })
+    }
+
+    /// One that `pg_upgrade` has brought from before 9.4 may have lists that are not compressed.
+    pub fn is_modern_gin(&self) -> bool {
+        self.gin_meta().is_some_and(|meta| meta.ginVersion == ffi::GIN_CURRENT_VERSION as i32)
+    }
+
     /// What a cleanup has to do even with no dead entry, as far as the index itself tells.
     pub fn backlog(&self, heap_pages: Block) -> Option<Backlog> {
         // SAFETY: the index is open, and each routine only reads a metapage of its own method.
         let backlog = unsafe {
             match self.form().relam {
-                pg_sys::GIN_AM_OID => {
-                    let mut stats = pg_sys::GinStatsData::default();
-                    pg_sys::ginGetStats(self.raw(), &mut stats);
-                    Backlog::Pending(stats.nPendingPages.into())
-                }
+                pg_sys::GIN_AM_OID => Backlog::Pending(self.gin_meta()?.nPendingPages.into()),
                 pg_sys::BRIN_AM_OID => Backlog::Unsummarized(Gaps::find(self, heap_pages).pages),
                 pg_sys::BTREE_AM_OID => {
                     let is_due = ffi::guarded(|| ffi::_bt_vacuum_needs_cleanup(self.raw()));

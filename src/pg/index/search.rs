@@ -76,7 +76,7 @@ impl<'a> Search<'a> {
         if self.tally.missing() > 0 {
             return None;
         }
-        let (pinned, length) = (pinned_blocks(tree.index), tree.length());
+        let (pinned, length) = (pinned_blocks(tree.index), tree.index.length());
         for block in pinned.into_iter().filter(|block| (1..length).contains(block)) {
             check_for_interrupts();
             let mut pin = Pinned::read(&tree, block, ring);

@@ -6,6 +6,7 @@ use model::layout::xid::{Cutoffs, Horizon, Xid};
 use model::policy::aging::OwnAges;
 use model::policy::strategy::{IndexCleanup, Strategy};
 use model::policy::throttle::{Mode, Rate, Sharing};
+use model::team::blocks::Dealer;
 use model::team::claims::Claims;
 use model::team::gate::Gate;
 use model::team::ranges::Span;
@@ -48,7 +49,7 @@ macro_rules! vouch_for {
 vouch_for!(bool, u16, u32, u64, usize, f64, AtomicBool, AtomicU32, AtomicU64);
 vouch_for!(Duration, Instant, Oid, IndexBulkDeleteResult, Usage);
 vouch_for!(Claims, Cutoffs, Gate, Horizon, IndexCleanup, Mode, OwnAges, Rate, Span, Strategy);
-vouch_for!(Sharing, Xid);
+vouch_for!(Dealer, Sharing, Xid);
 
 // SAFETY: a container that adds no pointer of its own.
 unsafe impl<T: PointerFree> PointerFree for Option<T> {}

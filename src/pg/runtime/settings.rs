@@ -10,6 +10,7 @@ pub static INTERCEPT_VACUUM: GucSetting<bool> = GucSetting::<bool>::new(false);
 pub static BYPASS_HOOKS: GucSetting<bool> = GucSetting::<bool>::new(false);
 pub static SPLIT_BTREES: GucSetting<bool> = GucSetting::<bool>::new(true);
 pub static SEARCH_BTREES: GucSetting<bool> = GucSetting::<bool>::new(true);
+pub static SPLIT_GINS: GucSetting<bool> = GucSetting::<bool>::new(true);
 pub static POSTPONE_PRUNING: GucSetting<bool> = GucSetting::<bool>::new(true);
 pub static FREEZE_NEW_ROWS: GucSetting<bool> = GucSetting::<bool>::new(true);
 pub static EAGER_FAILURE_RATE: GucSetting<f64> = GucSetting::<f64>::new(-1.0);
@@ -54,6 +55,14 @@ pub fn define() {
         c"Looks for dead entries without reading all of a B-tree that follows the heap's order.",
         c"When off, every B-tree that is vacuumed is read whole.",
         &SEARCH_BTREES,
+        GucContext::Userset,
+        GucFlags::default(),
+    );
+    GucRegistry::define_bool_guc(
+        c"vacuum_ext.split_gins",
+        c"Lets several processes vacuum a GIN index, and skip leaves that can hold no dead row.",
+        c"When off, each GIN index is read whole by one process, with the server's own code.",
+        &SPLIT_GINS,
         GucContext::Userset,
         GucFlags::default(),
     );

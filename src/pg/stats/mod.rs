@@ -5,5 +5,6 @@ pub mod autovacuum;
 pub mod counts;
 pub mod progress;
 pub mod relstats;
+pub mod repaired;
 pub mod staleness;
 pub mod unreaped;

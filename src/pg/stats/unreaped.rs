@@ -7,8 +7,6 @@ use crate::pg::heap::Heap;
 use crate::pg::process::shared;
 use crate::pg::runtime::transaction::attempt;
 use once_cell::sync::OnceCell;
-use pgrx::pg_sys;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 type Digests = [AtomicU32; 1024];
@@ -27,8 +25,7 @@ impl Unreaped {
     /// Not for parallel mode.
     pub fn of(heap: &Heap) -> Option<Self> {
         let digests = (*DIGESTS.get_or_init(|| attempt(attach).ok()))?;
-        let file = heap.read(crate::pg::compat::file_of).map(pg_sys::Oid::to_u32);
-        let digest = BuildHasherDefault::<DefaultHasher>::new().hash_one(file);
+        let digest = heap.digest();
         Some(Self(&digests[digest as usize % digests.len()], (digest >> 32) as u32 | 1))
     }
 

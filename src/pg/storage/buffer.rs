@@ -116,6 +116,11 @@ impl<Access> Pinned<Access> {
         address(self.buffer)
     }
 
+    /// Without a lock, it may be torn if somebody is changing the page.
+    pub(in crate::pg) fn lsn(&self) -> u64 {
+        lsn(self.buffer)
+    }
+
     fn locked<Mode>(&mut self) -> Locked<'_, Mode> {
         Locked { buffer: self.buffer, block: self.block, pin: PhantomData }
     }
@@ -186,12 +191,8 @@ impl<Mode> Locked<'_, Mode> {
 
     /// Whether it has been logged since the last checkpoint began, and so has had its image.
     pub fn is_fresh(&self) -> bool {
-        // SAFETY: the page is locked, and buffers are aligned. The redo pointer is shared state.
-        let (lsn, redo) = unsafe {
-            let header = address(self.buffer).cast::<pg_sys::PageHeaderData>();
-            ((*header).pd_lsn, pg_sys::GetRedoRecPtr())
-        };
-        u64::from(lsn.xlogid) << 32 | u64::from(lsn.xrecoff) > redo
+        // SAFETY: reads shared state.
+        lsn(self.buffer) > unsafe { pg_sys::GetRedoRecPtr() }
     }
 
     /// The room for a new tuple on a heap page.
@@ -215,6 +216,11 @@ impl<Mode: Writable> Locked<'_, Mode> {
     pub(in crate::pg) fn header_mut(&mut self) -> &mut pg_sys::PageHeaderData {
         // SAFETY: the lock is exclusive, and buffers are aligned.
         unsafe { &mut *address(self.buffer).cast() }
+    }
+
+    pub(in crate::pg) fn set_lsn(&mut self, lsn: u64) {
+        let field = &mut self.header_mut().pd_lsn;
+        (field.xlogid, field.xrecoff) = ((lsn >> 32) as u32, lsn as u32);
     }
 
     /// Whether the page will be written anyway. Our lock keeps it from being cleaned meanwhile.
@@ -253,6 +259,12 @@ fn address(buffer: pg_sys::Buffer) -> *mut Bytes {
             Err(_) => (*pg_sys::LocalBufferBlockPointers.add(!buffer as usize)).cast(),
         }
     }
+}
+
+fn lsn(buffer: pg_sys::Buffer) -> u64 {
+    // SAFETY: the buffer is pinned, and aligned.
+    let lsn = unsafe { (*address(buffer).cast::<pg_sys::PageHeaderData>()).pd_lsn };
+    u64::from(lsn.xlogid) << 32 | u64::from(lsn.xrecoff)
 }
 
 /// A shared buffer's flags and counts. `None` for a temporary table's buffer.

@@ -1,6 +1,7 @@
 //! Fails the build unless the layouts in `model` are the server's.
 
 use crate::pg::runtime::ffi;
+use model::gin::{lists, page as gin};
 use model::layout::{
     btree_entries as entries, btree_page as btree, heap_page as heap, offsets, page,
 };
@@ -69,4 +70,22 @@ same! {
     entries::HAS_NULLS => pg_sys::INDEX_NULL_MASK,
     entries::PIVOT_HAS_TID => ffi::BT_PIVOT_HEAP_TID_ATTR,
     btree::MAX_ENTRIES => (page::PAGE_SIZE - page::HEADER_SIZE) / (16 + page::ITEM_SIZE),
+
+    gin::ROOT => ffi::GIN_ROOT_BLKNO,
+    gin::SPECIAL_SIZE => size_of::<ffi::GinPageOpaqueData>(),
+    gin::RIGHT_AT => offset_of!(ffi::GinPageOpaqueData, rightlink),
+    gin::COUNT_AT => offset_of!(ffi::GinPageOpaqueData, maxoff),
+    gin::FLAGS_AT => offset_of!(ffi::GinPageOpaqueData, flags),
+    gin::DOWNLINK_SIZE => size_of::<ffi::PostingItem>(),
+    gin::DATA => ffi::GIN_DATA,
+    gin::LEAF => ffi::GIN_LEAF,
+    gin::DELETED => ffi::GIN_DELETED,
+    gin::META => ffi::GIN_META,
+    gin::LIST => ffi::GIN_LIST,
+    gin::INCOMPLETE_SPLIT => ffi::GIN_INCOMPLETE_SPLIT,
+    gin::COMPRESSED => ffi::GIN_COMPRESSED,
+    lists::LIST_HEADER => offset_of!(ffi::GinPostingList, bytes),
+    lists::DROP_LIST => ffi::GIN_SEGMENT_DELETE,
+    lists::REPLACE_LIST => ffi::GIN_SEGMENT_REPLACE,
+    2 => ffi::GIN_CURRENT_VERSION,
 }

@@ -6,6 +6,7 @@ use crate::pg::{Oid, compat};
 use model::Block;
 use pgrx::pg_sys;
 use std::cell::Cell;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Unavailable {
@@ -71,6 +72,12 @@ impl Relation {
 
     pub fn filenode(&self) -> u32 {
         self.read(compat::filenode).to_u32()
+    }
+
+    /// Of its file's name, for hints in shared memory.
+    pub(in crate::pg) fn digest(&self) -> u64 {
+        let file = self.read(compat::file_of).map(Oid::to_u32);
+        BuildHasherDefault::<DefaultHasher>::new().hash_one(file)
     }
 
     pub fn pages(&self) -> Block {

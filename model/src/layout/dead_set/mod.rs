@@ -155,6 +155,17 @@ impl<'a> DeadSet<'a> {
         bits(present).map(move |bit| group * GROUP_BLOCKS + bit)
     }
 
+    /// The first block with dead items, from this one on.
+    pub fn next_block(self, from: Block) -> Option<Block> {
+        let regions = (self.first_region..).zip(self.directory);
+        let later = regions.skip((from / REGION_BLOCKS).saturating_sub(self.first_region) as usize);
+        (later.filter(|(_, node)| node.load(Acquire) != 0))
+            .flat_map(|(region, _)| {
+                (region * REGION_GROUPS).max(from / GROUP_BLOCKS)..(region + 1) * REGION_GROUPS
+            })
+            .find_map(|group| self.blocks(group).find(|&block| block >= from))
+    }
+
     /// Sets aside room for `pages` pages of one region. `None` means that the set is full.
     pub fn writer(self, pages: u32) -> Option<Writer<'a>> {
         let room = worst_case(pages) as u32;

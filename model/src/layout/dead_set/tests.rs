@@ -39,6 +39,8 @@ proptest! {
             set.page(block).list(&mut listed);
             prop_assert!(listed.iter().eq(&dead));
             prop_assert_eq!(set.blocks(block / 32).any(|b| b == block), !dead.is_empty());
+            let next = truth.range(block..).find(|(_, dead)| !dead.is_empty());
+            prop_assert_eq!(set.next_block(block), next.map(|(block, _)| *block));
             for offset in (0..330).chain([2048, u16::MAX]) {
                 prop_assert_eq!(set.contains(block, offset), dead.contains(&offset));
             }

@@ -18,7 +18,9 @@ use model::layout::btree_page::Kind;
 use model::layout::dead_set::DeadSet;
 use model::policy::search::has_lost_too_many;
 use model::search::{self, Quest, Tree, Visit};
+use model::team::depth::STALL;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
 /// `None` means that a full pass must follow. `pass` then counts the entries that have gone.
 pub fn attempt(
@@ -39,7 +41,8 @@ pub fn attempt(
         return None;
     }
 
-    let mut walk = Walk { me, tree, search: Search::new(tree, dead)?, empty: Vec::new(), pages: 0 };
+    let (search, stalls) = (Search::new(tree, dead)?, (approach == Approach::Search).then_some(0));
+    let mut walk = Walk { me, tree, search, empty: Vec::new(), pages: 0, stalls };
     let quest = Quest {
         root: meta.root,
         index_pages: slot.pages,
@@ -76,7 +79,7 @@ pub fn attempt(
             delete(pin);
         }
     });
-    stats.num_pages = tree.length();
+    stats.num_pages = tree.index.length();
     Some((Some(stats), searched.receipt(&stats)))
 }
 
@@ -92,7 +95,7 @@ fn recycle(me: &Participant, tree: Btree, blocks: &[Block]) -> (u32, u32) {
         };
         deleted += 1;
         if tree.is_reusable(safe_xid) {
-            tree.offer_for_reuse(pin.block());
+            tree.index.offer_for_reuse(pin.block());
             reusable += 1;
         }
     }
@@ -107,6 +110,8 @@ struct Walk<'a> {
     /// Leaves to take out of the tree.
     empty: Vec<Block>,
     pages: u64,
+    /// `None` if there is no time for a full pass anyway.
+    stalls: Option<u32>,
 }
 
 impl Tree for Walk<'_> {
@@ -117,7 +122,9 @@ impl Tree for Walk<'_> {
         self.pages += 1;
         me.shared.control.gauges.index_pages.fetch_add(1, Relaxed);
         let _place = Place(|| format!("While searching block {block} of {}.", tree.index.name()));
+        let started = Instant::now();
         let mut pin = Pinned::read(&tree, block, &me.ring);
+        self.stalls.iter_mut().for_each(|stalls| *stalls += u32::from(started.elapsed() >= STALL));
         let page = pin.share();
         let view = tree.view(&page);
         match view.kind() {
@@ -145,5 +152,9 @@ impl Tree for Walk<'_> {
 
     fn missing(&self) -> u64 {
         self.search.missing()
+    }
+
+    fn stalls(&self) -> u32 {
+        self.stalls.unwrap_or(0)
     }
 }

@@ -44,7 +44,7 @@ pub fn own(
     // Every split from here on carries our cycle ID. The length is read afterwards, so a page that
     // was split off without the ID lies within it.
     let cycle = tree.start_cycle();
-    let end = tree.length().min(slot.pages);
+    let end = tree.index.length().min(slot.pages);
     split.pass.set((cycle.id, end));
     split.counts.set(LeafCounts::default());
     split.claims.reset(end.div_ceil(range_blocks(end)), 1);
@@ -201,7 +201,7 @@ impl<'a> Sweep<'a> {
                     self.page(Pinned::read(&self.tree, block, &self.me.ring), true);
                 }
             }
-            let length = self.tree.length();
+            let length = self.tree.index.length();
             if length <= end {
                 return length;
             }
@@ -212,10 +212,10 @@ impl<'a> Sweep<'a> {
     }
 
     fn range(&mut self, blocks: Range<Block>) {
-        let blocks: Vec<Block> = blocks.collect();
+        let (later, blocks) = (blocks.end..self.split.pass.get().1, Vec::from_iter(blocks));
         self.me.check_failsafe();
         let tree = self.tree;
-        for pin in Reader::new(&tree, &self.me.ring, &blocks) {
+        for pin in Reader::before(&tree, &self.me.ring, &blocks, later) {
             self.me.pause();
             inject::point("btree_page", pin.block());
             self.page(pin, false);
@@ -263,8 +263,7 @@ impl<'a> Sweep<'a> {
                 self.counts.deleted_pages += 1;
             }
             Kind::Deleted(_) | Kind::Zero => {
-                // The free space map is only a hint: an insert checks the page under its lock.
-                tree.offer_for_reuse(block);
+                tree.index.offer_for_reuse(block);
                 self.counts.deleted_pages += 1;
                 self.counts.free_pages += 1;
             }

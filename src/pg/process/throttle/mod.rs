@@ -63,6 +63,22 @@ impl Throttle {
         self.whole.get().share(self.sharers.get())
     }
 
+    /// `None` unless this process is throttled.
+    pub fn reads_per_sleep() -> Option<usize> {
+        // SAFETY: variables of this process.
+        let cost = unsafe { pg_sys::VacuumCostActive.then_some(pg_sys::VacuumCostPageMiss) }?;
+        (compat::cost_limit() as usize).checked_div(cost as usize)
+    }
+
+    /// For pages that the server does not see being read.
+    pub fn charge_reads(&self, pages: u32) {
+        // SAFETY: variables of this process.
+        unsafe {
+            pg_sys::VacuumCostBalance +=
+                i32::from(self.is_on()) * pages as i32 * pg_sys::VacuumCostPageMiss
+        };
+    }
+
     fn balance() -> f64 {
         // SAFETY: a variable of this process.
         f64::from(unsafe { pg_sys::VacuumCostBalance })
