@@ -4,7 +4,7 @@ PG_CONFIG ?= pg_config
 export PG_CONFIG
 
 .PHONY: all install uninstall deb demo setup test test-all torture test-upstream test-install \
-	test-misuses test-planted test-nights test-update test-upgrade lint bench clean help
+	test-misuses test-planted test-rules test-nights test-update test-upgrade lint bench clean help
 .NOTPARALLEL:
 
 ##Installing: PG_CONFIG=path names the server
@@ -32,6 +32,8 @@ test-misuses: ## Show that code which would break an invariant does not build
 	@scripts/test-misuses
 test-planted: ## Plant each known bug, and show that a test catches it [BUG=name]
 	@scripts/test-planted
+test-rules: ## Test the Prometheus alerts with promtool
+	@scripts/test-rules
 test-nights: ## Compare many nights of maintain with VACUUM, on 15 and 18 [NIGHTS=30] [SEEDS=5]
 	@scripts/test-nights
 test-upstream: ## Run PostgreSQL's own suites with VACUUM intercepted, on 15-assert or 18-assert

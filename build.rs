@@ -22,6 +22,8 @@ const HEADERS: &str = "
 #include \"storage/predicate.h\"
 #include \"storage/proc.h\"
 #include \"tcop/utility.h\"
+#include \"utils/pgstat_internal.h\"
+#include \"utils/relmapper.h\"
 #include \"utils/timeout.h\"
 #include \"utils/timestamp.h\"
 ";
@@ -30,6 +32,7 @@ const FUNCTIONS: &str = "_bt_(start_vacuum|end_vacuum|end_vacuum_callback|checkp
     |delitems_vacuum|pendingfsm_init|pendingfsm_finalize|vacuum_needs_cleanup\
     |set_cleanup_info|allequalimage)\
     |initGinState|ginInsertCleanup|GinPage(IsRecyclable|DeletePostingItem)|PredicateLockPageCombine\
+    |dshash_seq_(init|next|term)|RelationMapOidToFile(node|number)ForDatabase\
     |brinRevmap(Initialize|Terminate|DesummarizeRange)|brinGetTupleForHeapBlock\
     |fsm_(get|get_max|set)_avail|CheckDeadLockAlert|GetCurrentTimestamp|LockHeldByMe|find_all_inheritors|get_partition_ancestors\
     |pq_redirect_to_shm_mq|pq_parse_errornotice\
@@ -38,8 +41,10 @@ const FUNCTIONS: &str = "_bt_(start_vacuum|end_vacuum|end_vacuum_callback|checkp
 const TYPES: &str = "BT(VacState|PendingFSM|VacuumPosting|VacuumPostingData|CycleId\
     |PageOpaqueData|MetaPageData|Options)|Brin(Revmap|Tuple)|FormData_pg_inherits|FSMPageData\
     |Gin(State|PageOpaqueData|PostingList)|PostingItem|ginxlogDeletePage\
+    |dshash_(table|table_item|seq_status)|PgStat_(LocalState|HashKey)|PgStatShared_(HashEntry|Common|Relation)\
     |TimeoutId|timeout_handler_proc|xl_heap_(prune|vacuum|freeze_tuple)|xl_btree_reuse_page";
-const CONSTANTS: &str = "BTP_.*|BT_(IS_POSTING|OFFSET_MASK|PIVOT_HEAP_TID_ATTR)|INDEX_ALT_TID_MASK|XLOG_HEAP2_.*|XLOG_BTREE_REUSE_PAGE\
+const OPAQUE_TYPES: &str = "PgStat_(Snapshot|ShmemControl)";
+const CONSTANTS: &str = "pgStatLocal|BTP_.*|BT_(IS_POSTING|OFFSET_MASK|PIVOT_HEAP_TID_ATTR)|INDEX_ALT_TID_MASK|XLOG_HEAP2_.*|XLOG_BTREE_REUSE_PAGE\
     |GIN_(DATA|LEAF|DELETED|META|LIST|INCOMPLETE_SPLIT|COMPRESSED|ROOT_BLKNO|CURRENT_VERSION)\
     |GIN_SEGMENT_(DELETE|REPLACE)|XLOG_GIN_(VACUUM_.*|DELETE_PAGE)\
     |BRIN_PLACEHOLDER_MASK|(C|INTERNAL)languageId|InheritsRelationId|StatisticRelidAttnumInhIndexId";
@@ -95,6 +100,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         .allowlist_recursively(false)
         .allowlist_function(FUNCTIONS)
         .allowlist_type(TYPES)
+        .allowlist_type(OPAQUE_TYPES)
+        .opaque_type(OPAQUE_TYPES)
         .allowlist_var(CONSTANTS)
         .default_enum_style(bindgen::EnumVariation::ModuleConsts)
         .override_abi(bindgen::Abi::CUnwind, ".*")

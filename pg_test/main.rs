@@ -11,6 +11,7 @@ mod pg;
 
 // These judge the whole.
 mod docs;
+mod health;
 mod incidents;
 mod nights;
 mod oracles;

@@ -112,19 +112,26 @@ SELECT h.run_id, h.started_at, h.relation, h.outcome, h.strategy, h.workers, h.p
     h.relfrozenxid_advanced, h.buffer_hits, h.buffer_reads, h.buffer_dirtied, h.wal_bytes,
     h.delay_ms, h.reason, h.details,
     -- An error can quote a row, as when ANALYZE fails on an expression.
-    CASE WHEN pg_catalog.pg_has_role(CASE WHEN is_here THEN c.relowner ELSE h.role_oid END, 'USAGE')
+    CASE WHEN pg_catalog.pg_has_role(CASE WHEN is_here THEN heap.owner ELSE h.role_oid END, 'USAGE')
         OR pg_catalog.current_setting('is_superuser')::boolean THEN h.error END AS error,
     CASE WHEN is_here THEN h.relid END AS relid, h.lp_dead_freed, h.index_pages_read,
     CASE WHEN is_here THEN pg_catalog.current_database()::text ELSE h.database END AS database
 FROM vacuum_ext.history_rows h
 CROSS JOIN LATERAL (SELECT h.datid OPERATOR(pg_catalog.=) 0) AS its (is_here)
 LEFT JOIN pg_catalog.pg_class c ON is_here AND c.oid OPERATOR(pg_catalog.=) h.right_on
+-- Citus hides its shards in pg_class.
+CROSS JOIN LATERAL (SELECT coalesce(c.relowner, (
+    SELECT s.refobjid FROM pg_catalog.pg_shdepend s
+    JOIN pg_catalog.pg_database d ON d.oid OPERATOR(pg_catalog.=) s.dbid
+    WHERE is_here AND d.datname OPERATOR(pg_catalog.=) pg_catalog.current_database()
+        AND s.classid OPERATOR(pg_catalog.=) 'pg_catalog.pg_class'::pg_catalog.regclass::pg_catalog.oid
+        AND s.objid OPERATOR(pg_catalog.=) h.right_on AND s.deptype OPERATOR(pg_catalog.=) 'o'))) AS heap (owner)
 WHERE pg_catalog.pg_has_role('pg_stat_scan_tables', 'USAGE')
     OR (NOT is_here AND pg_catalog.pg_has_role(h.role_oid, 'USAGE'))
     OR (is_here AND pg_catalog.pg_has_role('pg_database_owner', 'USAGE') AND c.relisshared IS NOT TRUE)
     OR CASE WHEN pg_catalog.current_setting('server_version_num')::integer OPERATOR(pg_catalog.<) 170000
-        THEN pg_catalog.pg_has_role(c.relowner, 'USAGE')
-        ELSE pg_catalog.has_table_privilege(c.oid, 'MAINTAIN') END;
+        THEN pg_catalog.pg_has_role(heap.owner, 'USAGE')
+        ELSE is_here AND pg_catalog.has_table_privilege(h.right_on, 'MAINTAIN') END;
 COMMENT ON VIEW vacuum_ext.history IS
     'The last runs on each heap that you may inspect, in any database that a job here visits, under the names that they had then.';
 GRANT SELECT ON vacuum_ext.history TO PUBLIC;

@@ -24,11 +24,61 @@ CREATE PROCEDURE vacuum_ext.maintain(
     jobs integer DEFAULT 1,
     fail_on text DEFAULT 'error',
     replace_autovacuum boolean DEFAULT false,
-    reindex boolean DEFAULT false
+    reindex boolean DEFAULT false,
+    name text DEFAULT NULL,
+    every interval DEFAULT NULL
 ) LANGUAGE c
 AS 'MODULE_PATHNAME', 'vacuum_ext_maintain';
 COMMENT ON PROCEDURE vacuum_ext.maintain IS
     'Vacuums and analyzes the tables that are due, most urgent first, going on where it last stopped.';
+
+CREATE TYPE vacuum_ext.forecast AS (
+    database text,
+    relation text,
+    action text,
+    removable_bytes bigint,
+    pages_to_read bigint,
+    wal_bytes bigint,
+    duration interval,
+    blocked_by text,
+    reason text
+);
+COMMENT ON TYPE vacuum_ext.forecast IS 'What a job would do to one table, and what that would cost.';
+
+CREATE FUNCTION vacuum_ext.preview(
+    time_budget interval DEFAULT NULL,
+    tables text[] DEFAULT '{*}',
+    exclude text[] DEFAULT '{}',
+    lock_timeout interval DEFAULT '5s',
+    workers integer DEFAULT NULL,
+    strategy text DEFAULT 'auto',
+    "freeze" boolean DEFAULT false,
+    disable_page_skipping boolean DEFAULT false,
+    "verbose" boolean DEFAULT false,
+    and_analyze boolean DEFAULT NULL,
+    truncate boolean DEFAULT NULL,
+    process_toast boolean DEFAULT true,
+    maintenance_work_mem text DEFAULT NULL,
+    buffer_usage_limit text DEFAULT NULL,
+    yield_to_locks boolean DEFAULT true,
+    cost_delay_ms double precision DEFAULT NULL,
+    cost_limit integer DEFAULT NULL,
+    cost_mode text DEFAULT 'shared',
+    hint_bits text DEFAULT 'when_dirty',
+    max_wal_rate text DEFAULT NULL,
+    max_standby_lag text DEFAULT NULL,
+    databases text[] DEFAULT NULL,
+    jobs integer DEFAULT 1,
+    fail_on text DEFAULT 'error',
+    replace_autovacuum boolean DEFAULT false,
+    reindex boolean DEFAULT false,
+    name text DEFAULT NULL,
+    every interval DEFAULT NULL
+) RETURNS SETOF vacuum_ext.forecast
+LANGUAGE c VOLATILE PARALLEL UNSAFE
+AS 'MODULE_PATHNAME', 'vacuum_ext_preview';
+COMMENT ON FUNCTION vacuum_ext.preview IS
+    'Says what maintain would do with the same arguments, in its order, and changes nothing.';
 
 -- A worker connects without asking pg_hba.conf, so this right is nobody's until it is granted.
 CREATE FUNCTION vacuum_ext.databases(databases text[] DEFAULT '{*}') RETURNS SETOF text
@@ -57,7 +107,10 @@ SELECT * FROM vacuum_ext.rows_of('job_rows') AS kept (
     pages_read bigint,
     pages_dirtied bigint,
     delay_ms bigint,
-    analyzed bigint
+    analyzed bigint,
+    every interval,
+    patterns jsonb,
+    command text
 ) WITH NO DATA;
 CREATE UNIQUE INDEX job_rows_key ON vacuum_ext.job_rows (role_oid, number, run_id);
 REFRESH MATERIALIZED VIEW vacuum_ext.job_rows;
@@ -72,7 +125,8 @@ SELECT j.run_id, j.started_at, j.finished_at, j.role,
     j.tables_due, j.tables_done, j.tables_left, j.wal_bytes,
     CASE WHEN fate.is_killed THEN 'Its process was terminated, or the server went down.'
         ELSE j.reason END AS reason,
-    j.databases, j.name, j.pages_read, j.pages_dirtied, j.delay_ms, j.analyzed
+    j.databases, j.name, j.pages_read, j.pages_dirtied, j.delay_ms, j.analyzed,
+    j.every, j.patterns, j.command
 FROM vacuum_ext.job_rows j
 CROSS JOIN LATERAL (SELECT CASE
     WHEN j.finished_at IS NOT NULL OR pg_catalog.pg_is_in_recovery() THEN false
@@ -102,15 +156,16 @@ CREATE TYPE vacuum_ext.finding AS (
     value double precision,
     threshold double precision,
     problem text,
-    remedy text
+    remedy text,
+    time_left interval
 );
 COMMENT ON TYPE vacuum_ext.finding IS 'The result of one check on one subject.';
 
 CREATE FUNCTION vacuum_ext.health() RETURNS SETOF vacuum_ext.finding
-LANGUAGE c VOLATILE PARALLEL RESTRICTED ROWS 10
+LANGUAGE c VOLATILE ROWS 10
 AS 'MODULE_PATHNAME', 'vacuum_ext_health';
 COMMENT ON FUNCTION vacuum_ext.health IS
-    'Checks the ages of all databases, the horizon and the last job, worst first, for a monitoring role.';
+    'Checks ages, the horizon, backlogs, the launcher and each job in the whole cluster, worst first.';
 
 -- ALTER DEFAULT PRIVILEGES must not open these two.
 DO $$

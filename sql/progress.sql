@@ -1,3 +1,9 @@
+CREATE FUNCTION vacuum_ext.relation_name(datid oid, relid oid) RETURNS SETOF text
+LANGUAGE c VOLATILE PARALLEL UNSAFE ROWS 1
+AS 'MODULE_PATHNAME', 'vacuum_ext_relation_name';
+COMMENT ON FUNCTION vacuum_ext.relation_name IS
+    'The name of a relation in any database, for those who may see it. The view progress uses it.';
+
 -- The leader fills the last eight slots of its entry, which the server leaves unused. They are
 -- named in src/pg/stats/progress.rs.
 CREATE VIEW vacuum_ext.progress AS
@@ -6,7 +12,7 @@ SELECT
     db.datname::pg_catalog.text AS database,
     CASE WHEN db.datname OPERATOR(pg_catalog.=) pg_catalog.current_database()
         THEN run.relid::pg_catalog.regclass::pg_catalog.text
-        ELSE run.relid::pg_catalog.text
+        ELSE coalesce((SELECT vacuum_ext.relation_name(run.datid, run.relid)), run.relid::pg_catalog.text)
     END AS relation,
     ('[0:9]={plan,scan,indexes,reap,cleanup,truncate,finish,move,wait,rebuild}'::pg_catalog.text[])[run.param1]
         AS phase,
@@ -20,7 +26,8 @@ SELECT
     CASE WHEN is_ours AND run.param16 OPERATOR(pg_catalog.<>) 0 THEN
         CASE WHEN db.datname OPERATOR(pg_catalog.=) pg_catalog.current_database()
             THEN run.param16::pg_catalog.oid::pg_catalog.regclass::pg_catalog.text
-            ELSE run.param16::pg_catalog.text
+            ELSE coalesce((SELECT vacuum_ext.relation_name(run.datid, run.param16::pg_catalog.oid)),
+                run.param16::pg_catalog.text)
         END
     END AS index,
     CASE WHEN is_ours AND run.param13 OPERATOR(pg_catalog.<>) 0 THEN run.param13 END AS run_id,

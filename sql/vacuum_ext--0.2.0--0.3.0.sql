@@ -130,7 +130,8 @@ BEGIN
             0::oid
         FROM vacuum_ext.old_state_rows;
     ELSIF name = 'job_rows' THEN
-        RETURN QUERY SELECT *, NULL::text, NULL::bigint, NULL::bigint, NULL::bigint, NULL::bigint
+        RETURN QUERY SELECT *, NULL::text, NULL::bigint, NULL::bigint, NULL::bigint, NULL::bigint,
+            NULL::interval, NULL::jsonb, NULL::text
         FROM vacuum_ext.old_job_rows;
     ELSE
         RETURN QUERY SELECT *, 0::oid, NULL::text, NULL::oid FROM vacuum_ext.old_history_rows;
@@ -203,19 +204,26 @@ SELECT h.run_id, h.started_at, h.relation, h.outcome, h.strategy, h.workers, h.p
     h.relfrozenxid_advanced, h.buffer_hits, h.buffer_reads, h.buffer_dirtied, h.wal_bytes,
     h.delay_ms, h.reason, h.details,
     -- An error can quote a row, as when ANALYZE fails on an expression.
-    CASE WHEN pg_catalog.pg_has_role(CASE WHEN is_here THEN c.relowner ELSE h.role_oid END, 'USAGE')
+    CASE WHEN pg_catalog.pg_has_role(CASE WHEN is_here THEN heap.owner ELSE h.role_oid END, 'USAGE')
         OR pg_catalog.current_setting('is_superuser')::boolean THEN h.error END AS error,
     CASE WHEN is_here THEN h.relid END AS relid, h.lp_dead_freed, h.index_pages_read,
     CASE WHEN is_here THEN pg_catalog.current_database()::text ELSE h.database END AS database
 FROM vacuum_ext.history_rows h
 CROSS JOIN LATERAL (SELECT h.datid OPERATOR(pg_catalog.=) 0) AS its (is_here)
 LEFT JOIN pg_catalog.pg_class c ON is_here AND c.oid OPERATOR(pg_catalog.=) h.right_on
+-- Citus hides its shards in pg_class.
+CROSS JOIN LATERAL (SELECT coalesce(c.relowner, (
+    SELECT s.refobjid FROM pg_catalog.pg_shdepend s
+    JOIN pg_catalog.pg_database d ON d.oid OPERATOR(pg_catalog.=) s.dbid
+    WHERE is_here AND d.datname OPERATOR(pg_catalog.=) pg_catalog.current_database()
+        AND s.classid OPERATOR(pg_catalog.=) 'pg_catalog.pg_class'::pg_catalog.regclass::pg_catalog.oid
+        AND s.objid OPERATOR(pg_catalog.=) h.right_on AND s.deptype OPERATOR(pg_catalog.=) 'o'))) AS heap (owner)
 WHERE pg_catalog.pg_has_role('pg_stat_scan_tables', 'USAGE')
     OR (NOT is_here AND pg_catalog.pg_has_role(h.role_oid, 'USAGE'))
     OR (is_here AND pg_catalog.pg_has_role('pg_database_owner', 'USAGE') AND c.relisshared IS NOT TRUE)
     OR CASE WHEN pg_catalog.current_setting('server_version_num')::integer OPERATOR(pg_catalog.<) 170000
-        THEN pg_catalog.pg_has_role(c.relowner, 'USAGE')
-        ELSE pg_catalog.has_table_privilege(c.oid, 'MAINTAIN') END;
+        THEN pg_catalog.pg_has_role(heap.owner, 'USAGE')
+        ELSE is_here AND pg_catalog.has_table_privilege(h.right_on, 'MAINTAIN') END;
 COMMENT ON VIEW vacuum_ext.history IS
     'The last runs on each heap that you may inspect, in any database that a job here visits, under the names that they had then.';
 
@@ -238,7 +246,10 @@ SELECT * FROM vacuum_ext.rows_of('job_rows') AS kept (
     pages_read bigint,
     pages_dirtied bigint,
     delay_ms bigint,
-    analyzed bigint
+    analyzed bigint,
+    every interval,
+    patterns jsonb,
+    command text
 ) WITH NO DATA;
 CREATE UNIQUE INDEX job_rows_key ON vacuum_ext.job_rows (role_oid, number, run_id);
 REFRESH MATERIALIZED VIEW vacuum_ext.job_rows;
@@ -250,7 +261,8 @@ SELECT j.run_id, j.started_at, j.finished_at, j.role,
     j.tables_due, j.tables_done, j.tables_left, j.wal_bytes,
     CASE WHEN fate.is_killed THEN 'Its process was terminated, or the server went down.'
         ELSE j.reason END AS reason,
-    j.databases, j.name, j.pages_read, j.pages_dirtied, j.delay_ms, j.analyzed
+    j.databases, j.name, j.pages_read, j.pages_dirtied, j.delay_ms, j.analyzed,
+    j.every, j.patterns, j.command
 FROM vacuum_ext.job_rows j
 CROSS JOIN LATERAL (SELECT CASE
     WHEN j.finished_at IS NOT NULL OR pg_catalog.pg_is_in_recovery() THEN false
@@ -321,6 +333,60 @@ COMMENT ON FUNCTION vacuum_ext.launcher IS 'The row of the view vacuum_ext.launc
 CREATE VIEW vacuum_ext.launcher AS SELECT * FROM vacuum_ext.launcher();
 COMMENT ON VIEW vacuum_ext.launcher IS 'Whether the launcher runs, with which arguments, and how it is doing.';
 
+CREATE TYPE vacuum_ext.forecast AS (
+    database text,
+    relation text,
+    action text,
+    removable_bytes bigint,
+    pages_to_read bigint,
+    wal_bytes bigint,
+    duration interval,
+    blocked_by text,
+    reason text
+);
+COMMENT ON TYPE vacuum_ext.forecast IS 'What a job would do to one table, and what that would cost.';
+
+CREATE FUNCTION vacuum_ext.preview(
+    time_budget interval DEFAULT NULL,
+    tables text[] DEFAULT '{*}',
+    exclude text[] DEFAULT '{}',
+    lock_timeout interval DEFAULT '5s',
+    workers integer DEFAULT NULL,
+    strategy text DEFAULT 'auto',
+    "freeze" boolean DEFAULT false,
+    disable_page_skipping boolean DEFAULT false,
+    "verbose" boolean DEFAULT false,
+    and_analyze boolean DEFAULT NULL,
+    truncate boolean DEFAULT NULL,
+    process_toast boolean DEFAULT true,
+    maintenance_work_mem text DEFAULT NULL,
+    buffer_usage_limit text DEFAULT NULL,
+    yield_to_locks boolean DEFAULT true,
+    cost_delay_ms double precision DEFAULT NULL,
+    cost_limit integer DEFAULT NULL,
+    cost_mode text DEFAULT 'shared',
+    hint_bits text DEFAULT 'when_dirty',
+    max_wal_rate text DEFAULT NULL,
+    max_standby_lag text DEFAULT NULL,
+    databases text[] DEFAULT NULL,
+    jobs integer DEFAULT 1,
+    fail_on text DEFAULT 'error',
+    replace_autovacuum boolean DEFAULT false,
+    reindex boolean DEFAULT false,
+    name text DEFAULT NULL,
+    every interval DEFAULT NULL
+) RETURNS SETOF vacuum_ext.forecast
+LANGUAGE c VOLATILE PARALLEL UNSAFE
+AS 'MODULE_PATHNAME', 'vacuum_ext_preview';
+COMMENT ON FUNCTION vacuum_ext.preview IS
+    'Says what maintain would do with the same arguments, in its order, and changes nothing.';
+
+CREATE FUNCTION vacuum_ext.relation_name(datid oid, relid oid) RETURNS SETOF text
+LANGUAGE c VOLATILE PARALLEL UNSAFE ROWS 1
+AS 'MODULE_PATHNAME', 'vacuum_ext_relation_name';
+COMMENT ON FUNCTION vacuum_ext.relation_name IS
+    'The name of a relation in any database, for those who may see it. The view progress uses it.';
+
 -- What is new belongs to the store's owner, and ALTER DEFAULT PRIVILEGES must not open it. The owner
 -- comes before the rights, because the server's record of initial rights names the owner.
 DO $$
@@ -331,7 +397,8 @@ BEGIN
     FOREACH object IN ARRAY ARRAY['FUNCTION vacuum_ext.reset_history', 'FUNCTION vacuum_ext.start',
         'FUNCTION vacuum_ext.stop', 'FUNCTION vacuum_ext.resume', 'FUNCTION vacuum_ext.launcher', 'VIEW vacuum_ext.launcher',
         'MATERIALIZED VIEW vacuum_ext.state_rows', 'MATERIALIZED VIEW vacuum_ext.history_rows',
-        'MATERIALIZED VIEW vacuum_ext.job_rows']
+        'MATERIALIZED VIEW vacuum_ext.job_rows', 'TYPE vacuum_ext.forecast', 'FUNCTION vacuum_ext.preview',
+        'FUNCTION vacuum_ext.relation_name']
     LOOP
         EXECUTE pg_catalog.format('ALTER %s OWNER TO %s', object, relowner::pg_catalog.regrole)
         FROM pg_catalog.pg_class WHERE oid OPERATOR(pg_catalog.=) 'vacuum_ext.run_id'::pg_catalog.regclass;
@@ -356,8 +423,12 @@ BEGIN
 END $$;
 GRANT SELECT ON vacuum_ext.launcher TO PUBLIC;
 
--- CASCADE reaches a user's table that is OF this type.
+-- CASCADE reaches a user's table that is OF such a type.
 ALTER TYPE vacuum_ext.relation_bloat ADD ATTRIBUTE wal_bytes bigint CASCADE;
+ALTER TYPE vacuum_ext.finding ADD ATTRIBUTE time_left interval CASCADE;
+ALTER FUNCTION vacuum_ext.health PARALLEL UNSAFE;
+COMMENT ON FUNCTION vacuum_ext.health IS
+    'Checks ages, the horizon, backlogs, the launcher and each job in the whole cluster, worst first.';
 
 CREATE OR REPLACE VIEW vacuum_ext.progress AS
 SELECT
@@ -365,7 +436,7 @@ SELECT
     db.datname::pg_catalog.text AS database,
     CASE WHEN db.datname OPERATOR(pg_catalog.=) pg_catalog.current_database()
         THEN run.relid::pg_catalog.regclass::pg_catalog.text
-        ELSE run.relid::pg_catalog.text
+        ELSE coalesce((SELECT vacuum_ext.relation_name(run.datid, run.relid)), run.relid::pg_catalog.text)
     END AS relation,
     ('[0:9]={plan,scan,indexes,reap,cleanup,truncate,finish,move,wait,rebuild}'::pg_catalog.text[])[run.param1]
         AS phase,
@@ -379,7 +450,8 @@ SELECT
     CASE WHEN is_ours AND run.param16 OPERATOR(pg_catalog.<>) 0 THEN
         CASE WHEN db.datname OPERATOR(pg_catalog.=) pg_catalog.current_database()
             THEN run.param16::pg_catalog.oid::pg_catalog.regclass::pg_catalog.text
-            ELSE run.param16::pg_catalog.text
+            ELSE coalesce((SELECT vacuum_ext.relation_name(run.datid, run.param16::pg_catalog.oid)),
+                run.param16::pg_catalog.text)
         END
     END AS index,
     CASE WHEN is_ours AND run.param13 OPERATOR(pg_catalog.<>) 0 THEN run.param13 END AS run_id,
@@ -515,7 +587,7 @@ COMMENT ON PROCEDURE vacuum_ext.run IS
     'Vacuums a table in parallel, in a transaction for each heap that holds back no other cleanup.';
 $sql$);
 
-CALL vacuum_ext.recreate('maintain', 'reindex', $sql$
+CALL vacuum_ext.recreate('maintain', 'every', $sql$
 CREATE PROCEDURE vacuum_ext.maintain(
     time_budget interval DEFAULT NULL,
     tables text[] DEFAULT '{*}',
@@ -542,7 +614,9 @@ CREATE PROCEDURE vacuum_ext.maintain(
     jobs integer DEFAULT 1,
     fail_on text DEFAULT 'error',
     replace_autovacuum boolean DEFAULT false,
-    reindex boolean DEFAULT false
+    reindex boolean DEFAULT false,
+    name text DEFAULT NULL,
+    every interval DEFAULT NULL
 ) LANGUAGE c
 AS 'MODULE_PATHNAME', 'vacuum_ext_maintain';
 COMMENT ON PROCEDURE vacuum_ext.maintain IS

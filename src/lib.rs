@@ -1,9 +1,10 @@
 //! A parallel, block-range vacuum for stock PostgreSQL.
 //!
-//! Imports go one way: `api`, `jobs`, `inspect`, `engine`, `pg`, and the crate `model`.
+//! Imports go one way: `api`, `health`, `jobs`, `inspect`, `engine`, `pg`, and the crate `model`.
 
 mod api;
 mod engine;
+mod health;
 mod inspect;
 mod jobs;
 mod pg;

@@ -14,18 +14,26 @@ watch_twin() {
         WHERE relname ~ '^(queue|accounts|events|log|documents)' AND relkind IN ('r', 'i') \watch 0.2"
 }
 
+# Every five seconds: how many rows the README's alert returns.
+watch_alert() { exec psql --no-psqlrc --quiet --no-align --tuples-only >"$dir/alerts" <<<"
+    SELECT count(*) FROM vacuum_ext.health() WHERE severity <> 'ok' \watch 5"; }
+
 # Takes a twin, the day's seconds, and the rate.
 live_day() {
     local hour_ms=$(($2 * 1000 / 24)) watcher chores=()
     watch_twin "$1" &
     watcher=$!
+    if [[ $1 == ours ]]; then
+        watch_alert &
+        watcher+=" $!"
+    fi
     play "$1" purge --define "hour_ms=$hour_ms" --transactions 23 &
     chores+=($!)
     play "$1" report --define "hour_ms=$hour_ms" --transactions 3 &
     chores+=($!)
     play "$1" application --define first=1 --define last=68 --client 8 --rate "$3" --time "$2" \
         --log --log-prefix "$dir/$1/latency"
-    kill "$watcher"
+    xargs kill <<<"$watcher"
     wait "${chores[0]}" && wait "${chores[1]}"
 }
 
@@ -56,6 +64,7 @@ section_day() {
     both note_written morning
     both live_day "$(scaled 1200)" "$day_rate"
     record_vacuums "$name"
+    record "$name" 'looks that found an alert' - "$(grep -c '^[1-9]' "$dir/alerts" || true)" - ..0
     both note_written evening
     both freeze_application
     both note_written frozen

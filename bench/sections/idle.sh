@@ -49,6 +49,7 @@ measure_growth() {
     local round early runs=0 tenant
     for round in {1..10}; do
         dirty_every_table "$2"
+        echo "round $round: $(private_kb "$(launcher_pid)") kB" >&2
         ((round != 2)) || early=$(private_kb "$(launcher_pid)")
     done
     for ((tenant = 1; tenant <= $2; tenant++)); do
@@ -57,6 +58,26 @@ measure_growth() {
     record "$1" 'runs' - "$runs" -
     record "$1" 'kB after a fifth, and all' "$early" "$(private_kb "$(launcher_pid)")" \
         "$(calc "$(private_kb "$(launcher_pid)") / $early")" ..1.05
+}
+
+measure_watching() {
+    local half whole locker
+    sql 'CREATE ROLE watcher LOGIN IN ROLE pg_monitor'
+    PGDATABASE=tenant1 quietly sql 'BEGIN' 'LOCK t1' 'SELECT pg_sleep(3)' &
+    locker=$!
+    until_true "SELECT count(*) > 0 FROM pg_locks WHERE mode = 'AccessExclusiveLock'"
+    record "$1" 'health(), ms' - "$(PGUSER=watcher median_ms 'SELECT * FROM vacuum_ext.health()')" - ..100
+    wait "$locker"
+    half=$(median_ms "SELECT count(*) FROM vacuum_ext.preview(databases => '{tenant*[02468]}')")
+    whole=$(median_ms "SELECT count(*) FROM vacuum_ext.preview(databases => '{tenant*}')")
+    record "$1" 'preview() of half and all, ms' "$half" "$whole" "$(calc "$whole / $half")" ..2.2
+}
+
+# Each time in a new connection.
+median_ms() {
+    local times=()
+    for _ in 1 2 3; do times+=("$(sql '\timing on' "$1" | sed -n 's/^Time: \([0-9.]*\) ms.*/\1/p')"); done
+    median "${times[@]}"
 }
 
 measure_reaction() {
@@ -105,6 +126,7 @@ section_idle() {
     until_idle
     measure_rest "$name"
     measure_reaction "$name" "$databases"
+    measure_watching "$name"
     measure_waits
     rm -rf "$dir/idle"
     use_cluster "$main"

@@ -69,6 +69,13 @@ fn every_way_cleans_every_shard() {
         }
     }
 
+    db.run("CREATE ROLE ann LOGIN; ALTER TABLE orders OWNER TO ann");
+    // Citus hides the shards in `pg_class` from these connections.
+    for role in ["postgres", "ann"] {
+        let shards = "SELECT count(DISTINCT relid) FROM vacuum_ext.history WHERE relation ~ '^public.orders_'";
+        assert_eq!(nodes[1].0.connect_to("postgres", role).int(shards), 2, "{role}");
+    }
+
     db.run("SELECT run_command_on_all_nodes('SELECT vacuum_ext.start()')");
     for round in 4..=5 {
         db.run(&format!("DELETE FROM orders WHERE id % {} <> 0", 1 << round));

@@ -49,7 +49,8 @@ END $do$"#;
 fn every_use(db: &Session) -> Vec<(String, bool)> {
     let rows = db.rows(
         "SELECT format('%s vacuum_ext.%I(%s)', CASE prokind WHEN 'p' THEN 'CALL' ELSE 'SELECT * FROM' END,
-                       proname, CASE WHEN on_table THEN '''public.t''' END) AS sql, on_table
+                       proname, CASE WHEN on_table THEN '''public.t'''
+                                     WHEN proname = 'relation_name' THEN '1, 1259' END) AS sql, on_table
          FROM pg_proc, coalesce(proargtypes[0] = 'regclass'::regtype, false) on_table
          WHERE pronamespace = 'vacuum_ext'::regnamespace AND has_function_privilege('public', oid, 'EXECUTE')
          UNION ALL

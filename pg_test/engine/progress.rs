@@ -89,12 +89,11 @@ fn the_view_shows_cores_vacuums_and_other_databases_to_those_who_may_see() {
     watcher.run("CREATE DATABASE shop; CREATE ROLE guest");
     let shop = cluster.connect_to("shop", "postgres");
     shop.run(&format!("{BLOATED}; SET vacuum_cost_delay = 100; SET vacuum_cost_limit = 1"));
-    let oid = shop.class("t", "oid");
     let run = shop.spawn("VACUUM t");
     watcher.wait_until("SELECT percent > 0 FROM vacuum_ext.progress");
     let columns = ["database", "relation", "phase", "engine", "eta"];
     let row = watcher.row(VIEW);
-    let expected = [Some("shop"), Some(&*oid), Some("scan"), Some("core"), None];
+    let expected = [Some("shop"), Some("public.t"), Some("scan"), Some("core"), None];
     assert_eq!(columns.map(|column| row.get(column)), expected);
     watcher.run("SET ROLE guest");
     let row = watcher.row(VIEW);

@@ -268,7 +268,11 @@ fn explain_auto_and_a_time_budget_count_on_the_search() {
     // Under 2% of the pages, which core leaves.
     purge(&db, "n <= 1800");
     assert!(db.text(explain).contains("and read about"), "{}", db.text(explain));
-    assert!(db.vacuum("'t'").text("reason").contains("a search finds their entries cheaply"));
+    assert!(
+        db.vacuum_with_grounds("'t'")
+            .text("grounds")
+            .contains("a search finds their entries cheaply")
+    );
 
     // A full pass is owed, as after a crash, but would sleep for longer than the budget.
     purge(&db, "n <= 1810");

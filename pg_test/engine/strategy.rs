@@ -20,13 +20,22 @@ fn churn_table(fillfactor: u32, width: u32) -> (Cluster, Session) {
 
 fn round(db: &Session, strategy: &str) -> Row {
     db.run(&format!("CALL churn({ROWS})"));
-    db.vacuum(&format!("'t', strategy => '{strategy}'"))
+    db.vacuum_with_grounds(&format!("'t', strategy => '{strategy}'"))
+}
+
+impl Session {
+    /// The report of the first heap, with the engine's grounds as a column.
+    pub fn vacuum_with_grounds(&self, arguments: &str) -> Row {
+        self.row(&format!(
+            r#"SELECT *, details ->> 'grounds' AS grounds FROM vacuum_ext.vacuum({arguments}, "verbose" => true)"#
+        ))
+    }
 }
 
 /// A table whose last run left its stubs.
 fn waiting_table() -> (Cluster, Session) {
     let (cluster, db) = churn_table(90, 84);
-    assert!(round(&db, "auto").text("reason").contains("no earlier run"));
+    assert!(round(&db, "auto").text("grounds").contains("no earlier run"));
     let report = round(&db, "auto");
     assert_eq!(report.text("strategy"), "selective");
     assert_eq!(report.text("indexes_vacuumed"), "{t_balance}");
@@ -83,8 +92,8 @@ fn a_table_that_has_gone_quiet_gets_a_complete_run() {
 fn a_mass_delete_gets_a_complete_run_even_without_statistics() {
     let (_cluster, db) = waiting_table();
     db.run("SET track_counts = off; DELETE FROM t WHERE aid % 4 = 0");
-    let report = db.vacuum("'t'");
-    assert!(report.text("reason").contains("deleted rows"), "{}", report.text("reason"));
+    let report = db.vacuum_with_grounds("'t'");
+    assert!(report.text("grounds").contains("deleted rows"), "{}", report.text("grounds"));
     assert_eq!((db.stubs("t"), db.entries("t_pkey")), (0, 9000));
 }
 
@@ -122,7 +131,7 @@ fn state_follows_a_rename_and_a_restart_but_not_a_rebuild() {
     let refill = "CREATE TABLE copy AS TABLE t; TRUNCATE t; INSERT INTO t TABLE copy";
     for rewrite in ["VACUUM FULL t", refill] {
         db.run(rewrite);
-        assert!(round(&db, "auto").text("reason").contains("no earlier run"), "{rewrite}");
+        assert!(round(&db, "auto").text("grounds").contains("no earlier run"), "{rewrite}");
     }
     db.assert_sound("t");
 }
@@ -148,6 +157,6 @@ fn stored_state_may_hold_more_than_we_know_and_is_dropped_when_in_doubt() {
         db.run("CALL vacuum_ext.run('t', strategy => 'complete')");
         db.tamper(&format!("UPDATE vacuum_ext.state_rows SET state = {state}"));
         let report = round(&db, "auto");
-        assert_eq!(report.text("reason").contains("no earlier run"), !is_believed, "{state}");
+        assert_eq!(report.text("grounds").contains("no earlier run"), !is_believed, "{state}");
     }
 }

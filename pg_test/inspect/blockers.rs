@@ -21,7 +21,7 @@ fn assert_named_and_cured(db: &Session, kind: &str, identifier: &str, cure_on: &
     let told = db.row(&call("explain", "'t'"));
     assert_eq!(told.text("strategy"), "none");
     assert_eq!(told.text("blocked_by"), format!("{kind} {identifier}"));
-    assert!(told.text("reason").contains(blocker.text("remedy")), "{told:?}");
+    assert!(told.text("reason").contains(told.text("blocked_by")), "{told:?}");
 
     // A standby's remedy lists the queries there, each with a remedy of its own.
     for there in cure_on.rows(blocker.text("remedy")).iter().filter(|_| kind == "standby") {

@@ -127,6 +127,14 @@ fn nights(seed: u64, count: u32) -> Vec<String> {
             Some(trouble) => trouble.strike(night, [&mut core, &mut ours], &mut dice),
             None => [&core, &ours].iter().for_each(|side| side.work(night)),
         }
+        // Whatever has kept the job from its work shows, and goes with the next job that does it.
+        let last = "SELECT outcome FROM vacuum_ext.job_history ORDER BY run_id DESC LIMIT 1";
+        let is_undone = ours.caller.column(last).iter().any(|outcome| outcome != "done");
+        assert_eq!(
+            ours.caller.alerts().len(),
+            usize::from(is_undone),
+            "night {night} ({trouble:?})"
+        );
         // On some nights autovacuum has been there first, and on the others it comes afterwards.
         if night % 3 == 0 {
             [&core, &ours].iter().for_each(|side| side.await_autovacuum());
@@ -135,7 +143,7 @@ fn nights(seed: u64, count: u32) -> Vec<String> {
         if trouble.is_none() || dice.one_in(2) {
             [&core, &ours].iter().for_each(|side| side.caller.run(side.job));
             [&core, &ours].iter().for_each(|side| side.await_autovacuum());
-            let harms = harms(&core, &ours, &mut worst).into_iter();
+            let harms = harms(&core, &ours, &mut worst).into_iter().chain(ours.caller.alerts());
             found.extend(
                 harms.map(|harm| format!("seed {seed}, night {night} ({trouble:?}): {harm}")),
             );

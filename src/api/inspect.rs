@@ -100,7 +100,8 @@ fn explain(call: &Call) {
     let targets = heaps::of_table(root, request.process_toast && !request.has_block_range());
     let states = States::of(targets.iter().map(|target| target.oid));
     let past = |heap: &Heap| states.past(heap);
-    let advisor = Advisor::new(&request.options, sampling, &past);
+    let mut advisor = Advisor::new(&request.options, sampling, &past);
+    advisor.tells_grounds = true;
     each_heap(call, targets, |target| {
         rows.push(&advisor.explain(target)?);
         Ok(())

@@ -1,20 +1,27 @@
 //! The procedure `maintain`, and the functions that go with it.
 
 use super::arguments::{choice, common_request, jobs, replaces_autovacuum};
+use super::identity;
 use super::vacuum::permit_to_commit;
-use crate::inspect::selection::databases::Databases;
+use crate::health;
+use crate::inspect::selection::databases::{self, Databases};
 use crate::inspect::selection::tables::Selection;
-use crate::inspect::{health, upkeep};
+use crate::inspect::upkeep;
 use crate::jobs::history::job_log::Ending;
 use crate::jobs::maintain::leader::{self, Assignment};
+use crate::jobs::maintain::preview;
 use crate::jobs::maintain::summary::Verdict;
+use crate::pg::catalog::security;
+use crate::pg::heap::remote;
 use crate::pg::process::lock::Wait;
 use crate::pg::runtime::error::{Code, Error};
-use crate::pg::runtime::transaction::Transactions;
+use crate::pg::runtime::transaction::{Transactions, attempt, is_standby};
 use crate::pg::sql::call::{Call, sql_function};
 use std::time::Duration;
 
 sql_function!("vacuum_ext_maintain", maintain);
+sql_function!("vacuum_ext_preview", preview);
+sql_function!("vacuum_ext_relation_name", relation_name);
 sql_function!("vacuum_ext_databases", databases);
 sql_function!("vacuum_ext_health", health);
 
@@ -28,6 +35,27 @@ enum FailOn {
 
 fn maintain(call: &Call) {
     let permit = permit_to_commit(call, "vacuum_ext.maintain");
+    let read = || (identity::of(call), assignment(call), fail_on(call));
+    let (identity, assignment, fail_on) =
+        attempt(read).unwrap_or_else(|error| identity::refuse(call, &permit, error));
+    // Only an error marks a run as failed in pg_cron.
+    if let Some(error) = failure(leader::run(&permit, assignment, identity), fail_on) {
+        error.raise();
+    }
+}
+
+fn preview(call: &Call) {
+    if is_standby() {
+        let hint = "Run it on the primary, where the job would run.";
+        let message = "vacuum_ext.preview cannot run on a standby";
+        Error::new(Code::ERRCODE_READ_ONLY_SQL_TRANSACTION, message, hint).raise();
+    }
+    let (_, assignment, _) = (identity::of(call), assignment(call), fail_on(call));
+    let mut rows = call.rows();
+    preview::rows(assignment).iter().for_each(|row| rows.push(row));
+}
+
+fn assignment(call: &Call) -> Assignment {
     let mut request = common_request(call);
     (request.is_job, request.options.lock_wait) = (true, lock_wait(call));
     request.replaces_autovacuum = replaces_autovacuum(call);
@@ -38,18 +66,16 @@ fn maintain(call: &Call) {
     }
     let selection = Selection::new(call.texts("tables"), call.texts("exclude"));
     let jobs = jobs(call).unwrap_or(1);
-    let levels =
-        [("error", FailOn::Error), ("danger", FailOn::Danger), ("incomplete", FailOn::Incomplete)];
-    let fail_on = choice(call, "fail_on", &levels);
     let databases = call.texts("databases").map_or_else(Databases::this, |patterns| {
         Transactions::Callers.each(|| Databases::matching(Some(patterns)))
     });
-    let analyzes = call.bool("and_analyze");
-    let assignment = Assignment { request, analyzes, selection, databases, jobs };
-    // Only an error marks a run as failed in pg_cron.
-    if let Some(error) = failure(leader::run(&permit, assignment), fail_on) {
-        error.raise();
-    }
+    Assignment { request, analyzes: call.bool("and_analyze"), selection, databases, jobs }
+}
+
+fn fail_on(call: &Call) -> FailOn {
+    let levels =
+        [("error", FailOn::Error), ("danger", FailOn::Danger), ("incomplete", FailOn::Incomplete)];
+    choice(call, "fail_on", &levels)
 }
 
 fn failure(Verdict { summary, failures, danger }: Verdict, fail_on: FailOn) -> Option<Error> {
@@ -98,4 +124,16 @@ fn databases(call: &Call) {
 fn health(call: &Call) {
     let mut rows = call.rows();
     health::check().iter().for_each(|finding| rows.push(finding));
+}
+
+/// For the view `progress`. It has no row unless the caller may know.
+fn relation_name(call: &Call) {
+    let find = || {
+        let (database, relation) = (call.oid("datid")?, call.oid("relid")?);
+        let is_open =
+            || databases::has_right() && !databases::open_to_role(Some(database)).is_empty();
+        (security::may_read_all_stats() || is_open()).then_some(())?;
+        Some(remote::Database::open(database)?.tables(|it| it.oid == relation)?.pop()?.name)
+    };
+    call.lines(find().into_iter().collect());
 }

@@ -2,6 +2,7 @@
 
 mod admin;
 mod arguments;
+mod identity;
 mod inspect;
 pub mod intercept;
 mod launcher;

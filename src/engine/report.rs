@@ -14,7 +14,7 @@ use crate::pg::sql::store;
 use model::Block;
 use model::policy::budget;
 use model::policy::memory::Learned;
-use model::policy::strategy::Strategy;
+use model::policy::strategy::{IndexCleanup, Strategy};
 use model::schedule::outcome::Outcome;
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -82,6 +82,8 @@ pub struct Report {
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Details {
+    /// Why it chose its strategy.
+    grounds: Option<String>,
     aggressive: bool,
     failsafe: bool,
     dead_set_bytes: usize,
@@ -166,7 +168,7 @@ impl Report {
             },
             usage: total.usage,
             delay_ms: total.delay_ms.round() as u64,
-            reason: decision.map(|decision| decision.reason.clone()).unwrap_or_default(),
+            reason: achievement(plan, totals),
             ..Self::default()
         };
         report.learned = Some(Learned {
@@ -220,6 +222,27 @@ impl Report {
     pub fn remark(&mut self, clause: &str) {
         self.reason = format!("{}; {clause}.", self.reason.trim_end_matches('.'));
     }
+}
+
+/// The start of the reason. The engine's own grounds are in the details.
+fn achievement(plan: &Plan, totals: &RunTotals) -> String {
+    let counts = &totals.scan_counts;
+    let removed = match counts.removed.max(totals.reaped + counts.freed) {
+        0 => "It removed no dead rows".into(),
+        rows => format!("It removed {rows} dead rows"),
+    };
+    let decision = totals.decision.as_ref().filter(|it| it.strategy != Strategy::Complete);
+    let is_asked = plan.options.strategy.is_some() || plan.index_cleanup == IndexCleanup::Off;
+    let why = match decision.filter(|_| totals.stubs_left() > 0 || totals.failsafe) {
+        None => return format!("{removed}."),
+        Some(_) if totals.failsafe => "wraparound is near, and the failsafe leaves the indexes",
+        Some(_) if is_asked => "that was asked for",
+        Some(_) => "a pass over all indexes does not pay yet",
+    };
+    format!(
+        "{removed}, and {} line pointers wait for a later run, because {why}.",
+        totals.stubs_left()
+    )
 }
 
 fn remarks(plan: &Plan, totals: &RunTotals, details: &Details) -> impl Iterator<Item = String> {
@@ -315,6 +338,7 @@ impl Details {
             .collect();
         indexes.sort_by(|a, b| b.elapsed_ms.total_cmp(&a.elapsed_ms));
         Self {
+            grounds: totals.decision.as_ref().map(|decision| decision.reason.clone()),
             aggressive: plan.aggressive,
             failsafe: totals.failsafe,
             dead_set_bytes: totals.dead_set_bytes,

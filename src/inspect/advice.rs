@@ -72,11 +72,19 @@ impl Holder {
         self.blocker.as_ref().map_or("this or a recent transaction".into(), Blocker::name)
     }
 
-    /// For a reason. `kept` is what the holder keeps, as a clause of its own.
+    /// For a reason. `kept` is what the holder keeps, as a clause of its own. It has no remedy, because
+    /// reasons are stored, and outlast the process that they name.
     pub fn clause(&self, kept: &str) -> String {
-        let remedy =
-            self.blocker.as_ref().map(|blocker| format!(" (remedy: {})", blocker.remedy()));
-        format!("{} holds the horizon{kept}{}", self.name(), remedy.unwrap_or_default())
+        let name = self.name();
+        match &self.blocker {
+            Some(blocker) if blocker.is_feedback() => format!(
+                "{name} has not reported a newer horizon{kept}, as it soon will unless a query there is old"
+            ),
+            Some(_) => {
+                format!("{name} holds the horizon{kept}, and vacuum_ext.blockers() has the remedy")
+            }
+            None => format!("{name} holds the horizon{kept}"),
+        }
     }
 }
 
@@ -116,12 +124,22 @@ pub struct Advisor<'a> {
     pub counts_changes: bool,
     /// Once every older transaction has ended, a tiny heap whose case is plain gets no figures.
     pub glances_after: Option<Xid>,
+    /// Whether a reason goes on to say why the engine would choose that strategy.
+    pub tells_grounds: bool,
 }
 
 impl<'a> Advisor<'a> {
     pub fn new(options: &'a Options, sampling: Sampling, past: Recall<'a>) -> Self {
         let blockers = OnceCell::new();
-        Self { options, sampling, past, blockers, counts_changes: true, glances_after: None }
+        Self {
+            options,
+            sampling,
+            past,
+            blockers,
+            counts_changes: true,
+            glances_after: None,
+            tells_grounds: false,
+        }
     }
 
     /// Every heap of the database that the caller may inspect, most urgent first.
@@ -131,7 +149,8 @@ impl<'a> Advisor<'a> {
         let mut all: Vec<_> = heaps.into_iter().filter_map(advise).collect();
         // Urgency is never negative, so its bits sort as it does.
         all.sort_by_key(|(_, of)| {
-            (Reverse(of.urgency.to_bits()), of.is_catalog, Reverse(of.xid_age))
+            let is_held = of.horizon_holder.is_some();
+            (Reverse(of.urgency.to_bits()), of.is_catalog, !is_held, Reverse(of.xid_age))
         });
         all
     }
@@ -279,14 +298,20 @@ impl<'a> Advisor<'a> {
         }
         troubles.extend(holder.as_ref().map(|holder| {
             let kept = Some(scan_counts.recently_dead).filter(|&rows| rows > 0);
-            let kept = kept.map_or(String::new(), |n| format!(", which keeps {n} deleted rows"));
+            let percent = sample.pages_filled_by(scan_counts.recently_dead)
+                / f64::from(plan.pages.max(1))
+                * 100.0;
+            let kept = kept.map_or(String::new(), |n| {
+                format!(", which keeps {n} deleted rows, {percent:.1}% of its size")
+            });
             format!("it is held back: {}", holder.clause(&kept))
         }));
         troubles.extend(bloat::signs::clause(plan));
         let remedy = match is_due {
             true => {
                 let search = choose::search_clause(plan, scan_counts, &decision);
-                [run_clause(&work, &decision)].into_iter().chain(search).collect()
+                let grounds = self.tells_grounds.then(|| decision.reason.trim_end_matches('.'));
+                [run_clause(&work, grounds)].into_iter().chain(search).collect()
             }
             false if troubles.is_empty() => vec!["no run is due".into()],
             false => vec!["a run would achieve too little, so none is due".into()],
@@ -348,14 +373,14 @@ fn garbage_clause(sample: &Sample, work: &Work) -> Option<String> {
     }
 }
 
-fn run_clause(work: &Work, decision: &Decision) -> String {
+fn run_clause(work: &Work, grounds: Option<&str>) -> String {
     let indexes = match (work.indexes_to_vacuum.len(), work.indexes_to_skip.len()) {
         (0, _) => String::new(),
         (_, 0) => " and vacuum every index".into(),
         (some, others) => format!(" and vacuum {some} of {} indexes", some + others),
     };
-    let why = decision.reason.trim_end_matches('.');
-    format!("a run would read {} pages{indexes}. {why}", work.pages_to_scan)
+    let grounds = grounds.map(|grounds| format!(". {grounds}")).unwrap_or_default();
+    format!("a run would read {} pages{indexes}{grounds}", work.pages_to_scan)
 }
 
 fn outline(target: Target, age: &Age, gain: &Gain) -> Advice {

@@ -5,7 +5,7 @@ pub mod bloat;
 pub mod blockers;
 pub mod changes;
 pub mod damage;
-pub mod health;
+pub mod forecast;
 pub mod heaps;
 pub mod map_check;
 pub mod pressure;

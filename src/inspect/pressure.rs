@@ -4,6 +4,7 @@ use crate::engine::team::totals::ScanCounts;
 use crate::pg::heap::xact_log::XactLog;
 use crate::pg::heap::{Heap, visibility_map};
 use crate::pg::stats::aging;
+use crate::pg::storage::buffer::{Locked, Shared};
 use model::Block;
 use model::inspect::sample::{Candidates, Estimate, Sampling};
 use model::layout::offsets::MAX_HEAP_ITEMS;
@@ -34,6 +35,17 @@ pub struct Sample {
 
 impl Sample {
     pub fn take(heap: &Heap, cutoffs: Cutoffs, blocks: Range<Block>, sampling: Sampling) -> Self {
+        Self::take_and(heap, cutoffs, blocks, sampling, |_, _, _| {})
+    }
+
+    /// `also` sees each page, with its survey and the number of pages that it stands for.
+    pub fn take_and(
+        heap: &Heap,
+        cutoffs: Cutoffs,
+        blocks: Range<Block>,
+        sampling: Sampling,
+        mut also: impl FnMut(&Locked<Shared>, &Survey, u32),
+    ) -> Self {
         let mut candidates = Candidates::default();
         visibility_map::read(heap, blocks, |stretch| candidates.add(stretch));
         let mut sample = Self::default();
@@ -44,6 +56,7 @@ impl Sample {
                 let page = pin.share();
                 log.survey(heap, &page, &mut survey);
                 sample.add(page.page(), &survey, weight);
+                also(&page, &survey, weight);
             });
         }
         sample

@@ -73,6 +73,21 @@ impl BtreePage<'_> {
         self.0.item_count() <= self.high_keys()
     }
 
+    /// The heap block of each TID on a leaf.
+    pub fn heap_blocks(self) -> Result<Vec<Block>, Malformed> {
+        let mut blocks = Vec::new();
+        for (_, item) in self.0.items().skip(self.high_keys()) {
+            let head: &[u8; 8] = self.0.head(item)?;
+            match u16_at(head, TID_SIZE) & ALT_TID {
+                0 => blocks.push(block_of(head)),
+                _ => {
+                    blocks.extend(posting_list(self.0, item, head)?.iter().map(|tid| block_of(tid)))
+                }
+            }
+        }
+        Ok(blocks)
+    }
+
     pub fn was_split_in(self, cycle: u16) -> bool {
         u16_at(self.special(), CYCLE_AT) == cycle
     }

@@ -198,6 +198,15 @@ impl Scheduler {
         fits.then(|| self.start(entry, Some(behind)))
     }
 
+    /// The order in which these would have their first turns, if nothing were in the way.
+    pub fn line_up(mut self, claims: Vec<Claim>) -> Vec<usize> {
+        self.find(claims);
+        self.place_found();
+        let table =
+            |(_, _, action)| if let Action::Turn { table } = action { Some(table) } else { None };
+        self.agenda.into_iter().filter_map(table).collect()
+    }
+
     pub fn turn(&self, table: usize, now: Duration) -> Turn {
         let Table { need, turns, parts, is_told, .. } = self.tables[table];
         let until = self.budget.end_of_share(now, parts).filter(|_| parts > 1);

@@ -27,7 +27,13 @@ fn over_a_day_it_does_most_of_the_vacuums_disturbs_no_autovacuum_and_damages_not
     std::thread::scope(|scope| {
         scope.spawn(|| play(&cluster, "purge", workload!("purge.pgbench"), "-t 23"));
         scope.spawn(|| play(&cluster, "report", workload!("report.pgbench"), "-t 3"));
-        play(&cluster, "application", workload!("application.pgbench"), "-c 4 -R 400 -t 2400");
+        let application = scope.spawn(|| {
+            play(&cluster, "application", workload!("application.pgbench"), "-c 4 -R 400 -t 2400")
+        });
+        while !application.is_finished() {
+            assert_eq!(db.alerts(), [""; 0]);
+            db.run("SELECT pg_sleep(0.5)");
+        }
     });
     let tables = ["queue", "accounts", "events", "log", "documents"];
     wait_for_count(&db, "queue", "n_dead_tup <= 1000");

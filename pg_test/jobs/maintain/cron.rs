@@ -104,3 +104,33 @@ fn pg_cron_shows_a_job_as_failed_whose_tables_are_blocked_past_their_forced_age(
     assert_eq!(runs[0].text("status"), "failed");
     assert!(runs[0].text("return_message").contains("forgotten"), "{runs:?}");
 }
+
+#[test]
+#[cfg_attr(not(has_pg_cron), ignore = "this server has no pg_cron")]
+fn a_line_with_a_bad_argument_shows_in_health_after_its_first_try() {
+    for mode in ["off", "on"] {
+        let (mut cluster, db) = bloated(&[], &["a"]);
+        db.run("CREATE ROLE watcher LOGIN IN ROLE pg_monitor; CREATE ROLE plain LOGIN");
+        let lines = ["cost_limit => 0", "cost_limt => 1"]
+            .map(|it| format!("CALL vacuum_ext.maintain({it})"));
+        let (db, _) =
+            run_jobs(&mut cluster, mode, &[("postgres", &lines[0]), ("postgres", &lines[1])]);
+        let problems = |role| {
+            let failed = "SELECT problem FROM vacuum_ext.health() WHERE severity = 'critical' ORDER BY subject";
+            cluster.connect_to("postgres", role).column(failed)
+        };
+        assert!(!problems("watcher")[0].contains("cost_limt"));
+        let shown = problems("postgres");
+        assert!(
+            shown.len() == 2
+                && shown[0].contains("cost_limt")
+                && shown[1].contains("cost_limit cannot"),
+            "{shown:?}"
+        );
+        assert_eq!(problems("plain"), [""; 0]);
+        db.run("BEGIN; LOCK cron.job_run_details");
+        assert_eq!(problems("watcher").len(), 1);
+        db.run("ROLLBACK; SELECT cron.alter_job(2, command => 'CALL vacuum_ext.maintain()'); CALL vacuum_ext.maintain()");
+        assert_eq!(problems("watcher"), [""; 0]);
+    }
+}

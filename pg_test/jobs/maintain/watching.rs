@@ -1,7 +1,7 @@
 //! `job_history`, `fail_on` and `health()`: each way in which a job can fail to do its work shows.
 
 use super::{bloated, last_job};
-use crate::support::{Cluster, Row, Session, signal};
+use crate::support::{Cluster, Session, signal};
 
 fn monitor(cluster: &Cluster) -> Session {
     let db = cluster.connect();
@@ -9,19 +9,19 @@ fn monitor(cluster: &Cluster) -> Session {
     cluster.connect_to("postgres", "watcher")
 }
 
-/// The worst row of a check.
-fn check(db: &Session, name: &str) -> Row {
-    db.row(&format!("SELECT * FROM vacuum_ext.health() WHERE check_name = '{name}'"))
+/// Less the one about autovacuum, which is off in these clusters.
+fn severities(db: &Session) -> Vec<String> {
+    db.column("SELECT DISTINCT severity FROM vacuum_ext.health() WHERE check_name <> 'autovacuum'")
 }
 
 #[track_caller]
 fn assert_shown(watcher: &Session, outcome: &str, reason: &str) {
-    let (job, health) = (last_job(watcher), check(watcher, "last_job"));
+    let (job, alerts) = (last_job(watcher), watcher.alerts());
     assert_eq!(job.text("outcome"), outcome, "{job:?}");
     assert!(job.text("reason").contains(reason), "{job:?}");
     assert!(
-        health.text("severity") != "ok" && health.text("problem").contains(reason),
-        "{health:?}"
+        alerts.iter().any(|it| it.starts_with("last_job") && it.contains(reason)),
+        "{alerts:?}"
     );
 }
 
@@ -49,9 +49,17 @@ fn all_is_ok_after_a_job_also_on_a_standby_and_beside_an_exclusive_lock() {
     for server in [&cluster, &standby] {
         let watcher = server.connect_to("postgres", "watcher");
         let all = "SELECT severity || ' ' || check_name || count(*) FROM vacuum_ext.health()
-                   GROUP BY severity, check_name ORDER BY 1";
-        let checks =
-            ["horizon1", "last_job1", "multixact_members1", "mxid_age3", "recording1", "xid_age3"];
+                   WHERE check_name <> 'autovacuum' GROUP BY severity, check_name ORDER BY 1";
+        let checks = [
+            "backlog1",
+            "horizon1",
+            "last_job1",
+            "launcher1",
+            "multixact_members1",
+            "mxid_age3",
+            "recording1",
+            "xid_age3",
+        ];
         assert_eq!(watcher.column(all), checks.map(|check| format!("ok {check}")));
     }
 }
@@ -65,7 +73,7 @@ fn a_killed_job_and_a_crash_show() {
     let job = db.spawn("CALL vacuum_ext.maintain()");
     pause.reached();
     assert_eq!(last_job(&watcher).text("outcome"), "running");
-    assert_eq!(check(&watcher, "last_job").text("severity"), "ok");
+    assert_eq!(watcher.check("last_job").text("severity"), "ok");
     signal(db.pid, "TERM");
     job.error();
     watcher.wait_until("SELECT outcome <> 'running' FROM vacuum_ext.job_history");
@@ -81,8 +89,8 @@ fn a_killed_job_and_a_crash_show() {
     let watcher = monitor(&cluster);
     assert_eq!(watcher.column("SELECT outcome FROM vacuum_ext.job_history"), ["killed"; 2]);
     assert_shown(&watcher, "killed", "went down");
-    cluster.connect().run("CALL vacuum_ext.maintain(tables => '{a}')");
-    assert_eq!(check(&watcher, "last_job").text("severity"), "ok");
+    cluster.connect().paste(&watcher.check("last_job"));
+    assert_eq!(watcher.check("last_job").text("severity"), "ok");
 }
 
 #[test]
@@ -131,15 +139,16 @@ fn a_table_that_is_blocked_past_its_forced_age_shows() {
     block_past_forced_age(&db);
     db.refuses("CALL vacuum_ext.maintain(tables => '{a}', fail_on => 'danger')", "55000");
     assert_shown(&watcher, "incomplete", "in the way: prepared_transaction forgotten");
-    let (age, horizon) = (check(&watcher, "xid_age"), check(&watcher, "horizon"));
+    let (age, horizon) = (watcher.check("xid_age"), watcher.check("horizon"));
     assert_eq!((age.text("severity"), age.text("subject")), ("warning", "public.a"));
     assert_eq!(age.text("value"), db.class("a", "age(relfrozenxid)"));
     assert_eq!(horizon.text("severity"), "warning");
-    for finding in [horizon, age] {
-        db.rows(finding.text("remedy"));
+    assert_eq!(age.text("remedy"), horizon.text("remedy"));
+    for _ in 0..2 {
+        db.paste(&watcher.check("xid_age"));
     }
     db.run("CALL vacuum_ext.maintain(tables => '{a}', fail_on => 'incomplete')");
-    assert_eq!(watcher.column("SELECT DISTINCT severity FROM vacuum_ext.health()"), ["ok"]);
+    assert_eq!(severities(&watcher), ["ok"]);
 }
 
 #[test]
@@ -180,20 +189,13 @@ fn an_old_database_that_the_job_leaves_out_shows() {
 }
 
 #[test]
-fn a_job_is_overdue_by_the_rhythm_of_those_before_and_the_log_is_bounded() {
+fn the_log_is_bounded_and_health_does_not_wait_for_it() {
     let (cluster, db) = bloated(&[], &["a"]);
     let watcher = monitor(&cluster);
     db.run("DO $$ BEGIN FOR i IN 1..102 LOOP CALL vacuum_ext.maintain(tables => '{a}'); END LOOP; END $$");
     assert_eq!(db.int("SELECT count(*) FROM vacuum_ext.job_history"), 100);
-    for (hours, severity) in [(30, "ok"), (40, "warning")] {
-        db.tamper(&format!(
-            "UPDATE vacuum_ext.job_rows
-             SET started_at = now() - make_interval(hours => {hours} + 24 * (102 - run_id::int))"
-        ));
-        assert_eq!(check(&watcher, "last_job").text("severity"), severity);
-    }
     db.run("BEGIN; REFRESH MATERIALIZED VIEW vacuum_ext.job_rows");
-    assert!(check(&watcher, "last_job").text("problem").contains("locked"));
+    assert!(watcher.check("last_job").text("problem").contains("locked"));
 }
 
 #[test]
@@ -207,11 +209,11 @@ fn a_store_that_is_not_populated_shows_and_its_remedy_loses_no_row() {
         }
         db.run("CALL vacuum_ext.maintain(tables => '{a}', disable_page_skipping => true)");
         let run_id = db.int("SELECT last_value FROM vacuum_ext.run_id");
-        let finding = check(&watcher, "recording");
+        let finding = watcher.check("recording");
         assert_eq!(finding.text("severity"), "warning");
         assert!(views.iter().all(|view| finding.text("problem").contains(view)), "{finding:?}");
         db.rows(finding.text("remedy"));
-        assert_eq!(watcher.column("SELECT DISTINCT severity FROM vacuum_ext.health()"), ["ok"]);
+        assert_eq!(severities(&watcher), ["ok"]);
         for view in all {
             let newest = db.int(&format!("SELECT max(run_id) FROM vacuum_ext.{view}"));
             assert!(newest == run_id || !views.contains(&view), "{view}");
@@ -230,15 +232,15 @@ fn a_store_that_is_locked_or_altered_shows_without_a_wait() {
         "REINDEX TABLE vacuum_ext.state_rows",
     ] {
         db.run(&format!("BEGIN; {harm}"));
-        let holders = watcher.column(check(&watcher, "recording").text("remedy"));
+        let holders = watcher.column(watcher.check("recording").text("remedy"));
         assert_eq!(holders, [db.pid.to_string()], "{harm}");
         db.run("ROLLBACK");
     }
     db.run("ALTER TABLE vacuum_ext.state_rows RENAME TO x");
-    assert!(check(&watcher, "recording").text("problem").contains("state_rows"));
+    assert!(watcher.check("recording").text("problem").contains("state_rows"));
     db.run("ALTER TABLE vacuum_ext.x RENAME TO state_rows; DROP INDEX vacuum_ext.job_rows_key");
-    db.rows(check(&watcher, "recording").text("remedy"));
+    db.rows(watcher.check("recording").text("remedy"));
     db.run("CREATE TABLE t (); CALL vacuum_ext.maintain(tables => '{t}')");
     assert_eq!(db.int("SELECT count(*) FROM vacuum_ext.job_history"), 1);
-    assert_eq!(check(&watcher, "recording").text("severity"), "ok");
+    assert_eq!(watcher.check("recording").text("severity"), "ok");
 }

@@ -112,7 +112,7 @@ fn one_job_rescues_every_database() {
     );
     assert!(said.contains("the failsafe is on for public.t:"), "{said}");
     server.assert_rescued();
-    let alerts = "SELECT count(*) FROM vacuum_ext.health() WHERE severity <> 'ok'";
+    let alerts = "SELECT count(*) FROM vacuum_ext.health() WHERE severity <> 'ok' AND check_name <> 'autovacuum'";
     assert_eq!(server.answer(alerts), "0\n");
 }
 

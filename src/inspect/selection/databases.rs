@@ -145,14 +145,18 @@ fn name_part(given: &str) -> Part {
     }
 }
 
-pub fn check_right() {
+pub fn has_right() -> bool {
     #[derive(Deserialize)]
     struct Right {
         is_granted: bool,
     }
     const QUERY: &str =
         "SELECT has_function_privilege('vacuum_ext.databases(text[])', 'EXECUTE') AS is_granted";
-    if !views::select::<Right>(QUERY, &()).iter().any(|right| right.is_granted) {
+    views::select::<Right>(QUERY, &()).iter().any(|right| right.is_granted)
+}
+
+pub fn check_right() {
+    if !has_right() {
         Error::new(
             Code::ERRCODE_INSUFFICIENT_PRIVILEGE,
             "permission denied for the argument databases",

@@ -58,7 +58,7 @@ pub fn limit_history(store: &Store, run_id: i64, added: u64) {
     let mut rows: Vec<(u32, Reverse<i64>, u64, Key, i64)> = Vec::new();
     store.history.each(|entry| {
         let newer = rows.last().filter(|row| row.3 == entry.key()).map_or(0, |row| row.0 + 1);
-        let bytes = entry.has_oid("role_oid").then(|| entry.bytes() + ROW_OVERHEAD);
+        let bytes = entry.has("role_oid").then(|| entry.bytes() + ROW_OVERHEAD);
         rows.extend(
             bytes.map(|it| (newer, Reverse(entry.run_id()), it, entry.key(), entry.number())),
         );
@@ -72,8 +72,6 @@ pub fn limit_history(store: &Store, run_id: i64, added: u64) {
         }
     }
     for (key, number) in newest_to_go {
-        store
-            .history
-            .remove_where(key, |entry| entry.number() <= number && entry.has_oid("role_oid"));
+        store.history.remove_where(key, |entry| entry.number() <= number && entry.has("role_oid"));
     }
 }

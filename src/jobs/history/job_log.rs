@@ -7,16 +7,18 @@ use super::state;
 use crate::pg::Oid;
 use crate::pg::catalog::security;
 use crate::pg::process::lock::Kept;
+use crate::pg::runtime::error::{self, Error};
 use crate::pg::sql::store::log::{Entry, Key};
 use crate::pg::sql::store::{self, Store};
 use model::schedule::waits::{self, Service};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use std::collections::HashSet;
 use std::ops::AddAssign;
 
-/// Of each role and name.
+/// Of each role and name, besides the last of each job that `health()` follows.
 const ROWS_KEPT: u32 = 100;
-const LAUNCHER: &str = "launcher";
+pub const LAUNCHER: &str = "launcher";
 const HOUR_MICROS: i64 = 3_600_000_000;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
@@ -77,24 +79,52 @@ impl Summary {
     }
 }
 
+/// What tells a job from others. Its fields are columns of `job_history`.
+#[derive(Clone, Default, Serialize)]
+pub struct Identity {
+    pub name: Option<String>,
+    /// An interval.
+    pub every: Option<String>,
+    pub patterns: Option<Patterns>,
+    /// A call that does the job again.
+    pub command: Option<String>,
+}
+
+/// In one spelling and order.
+#[derive(Clone, PartialEq, Eq, Hash, Deserialize, Serialize)]
+pub struct Patterns {
+    pub databases: Option<Vec<String>>,
+    pub tables: Vec<String>,
+    pub exclude: Vec<String>,
+}
+
 pub struct JobLog {
     role: (Oid, String),
-    name: Option<&'static str>,
+    identity: Identity,
     started_at: i64,
     run_id: Option<i64>,
     _running: Option<Kept>,
 }
 
 impl JobLog {
-    pub fn begin(journal: &mut Journal) -> Self {
+    pub fn begin(journal: &mut Journal, identity: Identity) -> Self {
         let (role, started_at) = (security::current_role(), store::clock());
-        let mut log = Self { role, name: None, started_at, run_id: None, _running: None };
+        let mut log = Self { role, identity, started_at, run_id: None, _running: None };
         let mut running = None;
         log.run_id = journal.write_durably(|store, run_id| {
             log.put(store, run_id, json!({ "outcome": "running" }));
             running = Kept::running(run_id);
         });
         Self { _running: running, ..log }
+    }
+
+    /// For a call that never began.
+    pub fn refuse(journal: &mut Journal, identity: Identity, error: &Error) {
+        let (role, started_at) = (security::current_role(), store::clock());
+        let log = Self { role, identity, started_at, run_id: None, _running: None };
+        let reason = Some(format!("It was refused: {}.", error.message));
+        let row = Summary::new(Ending::Failed, reason, Vec::new()).row();
+        journal.write_durably(|store, run_id| log.put(store, run_id, row));
     }
 
     pub fn run_id(&self) -> Option<i64> {
@@ -108,6 +138,7 @@ impl JobLog {
         summary: &Summary,
         (services, dropped): (impl Iterator<Item = (waits::Key, Service)>, &[Key]),
     ) {
+        error::log(self.line(summary));
         journal.write_durably(|store, run_id| {
             self.put(store, run_id, summary.row());
             dropped.iter().for_each(|&heap| store.state.remove_all(heap));
@@ -148,19 +179,52 @@ impl JobLog {
                     (Ending::Incomplete, Some("Some runs were held up, as history says.".into()))
                 }
             };
-            let log = Self { role, name: Some(LAUNCHER), started_at, run_id: None, _running: None };
+            let identity = Identity { name: Some(LAUNCHER.into()), ..Identity::default() };
+            let log = Self { role, identity, started_at, run_id: None, _running: None };
             log.put(store, run_id, Summary::new(outcome, reason, all).row());
         });
     }
 
+    /// For the server's log.
+    fn line(&self, Summary { outcome, reason, counts, .. }: &Summary) -> String {
+        let Counts { tables_due, tables_done, bill, .. } = *counts;
+        let name =
+            self.identity.name.as_ref().map(|name| format!(" \"{name}\"")).unwrap_or_default();
+        format!(
+            "vacuum_ext.maintain{name}: {} after {:.1} s, {tables_done} of {tables_due} tables vacuumed, \
+             {} analyzed, {} pages read, {} dirtied, {} bytes of WAL, {:.1} s of delay{}",
+            json!(outcome).as_str().unwrap_or_default(),
+            (store::clock() - self.started_at) as f64 / 1e6,
+            bill.analyzed,
+            bill.pages_read,
+            bill.pages_dirtied,
+            bill.wal_bytes,
+            bill.delay_ms as f64 / 1e3,
+            reason.as_ref().map(|reason| format!(". {reason}")).unwrap_or_default()
+        )
+    }
+
     fn put(&self, store: &Store, run_id: i64, mut row: Value) {
         let (jobs, (role, role_name), mut kept) = (store.jobs(), &self.role, 1);
-        (row["role"], row["name"]) = (json!(role_name), json!(self.name));
-        row["started_at"] = self.started_at.into();
+        let Identity { name, every, patterns, command } = &self.identity;
+        (row["role"], row["started_at"], row["name"]) =
+            (json!(role_name), json!(self.started_at), json!(name));
+        (row["every"], row["patterns"], row["command"]) =
+            (json!(every), json!(patterns), json!(command));
+        let mut followed = HashSet::new();
         jobs.remove_where(Key::here(*role), |entry| {
-            let is_alike = entry.text("name").as_deref() == self.name;
-            kept += u32::from(is_alike && entry.run_id() != run_id);
-            entry.run_id() == run_id || (is_alike && kept > ROWS_KEPT)
+            if entry.run_id() == run_id || entry.text("name") != *name {
+                return entry.run_id() == run_id;
+            }
+            kept += 1;
+            let is_followed = entry.json::<Patterns>("patterns").is_some_and(|patterns| {
+                let has_every = entry.has("every");
+                let matters = has_every
+                    || patterns.tables == ["*"]
+                    || entry.text("outcome").as_deref() != Some("done");
+                followed.insert((patterns, has_every)) && matters
+            });
+            kept > ROWS_KEPT && !is_followed
         });
         jobs.append(run_id, i64::MAX, &[(Key::here(*role), row)]);
         let roles = jobs.all_newest(Oid::INVALID, |entry| entry.key()).into_iter();

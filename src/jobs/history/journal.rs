@@ -66,6 +66,8 @@ pub struct Journal {
     pub exports: Option<Records>,
     /// The column `strategy`, where the reports have no word for it.
     pub strategy: Option<&'static str>,
+    /// It writes nothing, and takes no `run_id`.
+    pub is_dry: bool,
     run_id: Option<i64>,
     role: Oid,
     rows: Vec<(Key, Value)>,
@@ -89,6 +91,7 @@ impl Journal {
             transactions,
             exports,
             strategy,
+            is_dry: false,
             run_id,
             role,
             rows,
@@ -192,6 +195,9 @@ impl Journal {
     }
 
     fn commit(&mut self, mode: fn(), least: i64, write: impl FnOnce(&Store, i64)) -> Option<i64> {
+        if self.is_dry {
+            return None;
+        }
         let write = |store: &Store| {
             let run_id = self.run_id.unwrap_or_else(|| {
                 let numbers = store.next_run_id(least);

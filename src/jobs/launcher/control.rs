@@ -147,6 +147,8 @@ pub struct Row {
     state: &'static str,
     pid: Option<i32>,
     since: Option<i64>,
+    /// For `health()`.
+    unhindered_at: Option<i64>,
     #[serde(flatten)]
     charter: Option<Charter>,
     #[serde(flatten)]
@@ -171,6 +173,7 @@ pub fn row() -> Row {
         state,
         pid: occupant.map(|it| it.pid),
         since: occupant.map(|it| it.since),
+        unhindered_at: occupant.map(|it| it.unhindered_at),
         charter: charter.filter(|_| occupant.as_ref().is_none_or(is_here)),
         reason: why.map(|why| sentence(&why)).or(status.clone().and_then(|it| it.reason)),
         status,

@@ -79,7 +79,13 @@ impl<Duty: Copy> Crew<Duty> {
 
     fn hire(&mut self, post: Post) -> Result<usize, Loss> {
         let (hired, first_xid) = (Instant::now(), staleness::next_xid().0);
-        let orders = Orders { request: self.request, analyzes: None, started: hired, first_xid };
+        let orders = Orders {
+            request: self.request,
+            analyzes: None,
+            started: hired,
+            first_xid,
+            is_dry: false,
+        };
         let Some(mut worker) = Worker::start(post, orders) else {
             self.dismiss_idle(0);
             return Err(Loss::NoSlot);

@@ -30,7 +30,8 @@ struct Table {
     due: Option<Box<Due>>,
     /// `history` has a row that says so.
     is_told: bool,
-    has_failed: bool,
+    /// Its counts after a run that has failed.
+    failed_at: Option<Counts>,
 }
 
 #[derive(Default)]
@@ -54,11 +55,25 @@ impl Floor {
         self.databases.contains_key(&database)
     }
 
+    /// The tables whose last run has failed, unless somebody has vacuumed or emptied them since.
+    pub fn failures(&self) -> usize {
+        let by_hand = |counts: &Counts| counts.visits - counts.autoanalyses;
+        let failed = self.databases.iter().flat_map(|(&database, it)| {
+            it.tables
+                .iter()
+                .filter_map(move |(&oid, table)| Some((database, oid, table.failed_at?)))
+        });
+        let lasts = |(database, oid, then): &(u32, Oid, Counts)| {
+            let now = counts::of_table((*database).into(), *oid);
+            by_hand(&now) == by_hand(then)
+                && now.dead + now.inserted >= (then.dead + then.inserted).min(1)
+        };
+        failed.filter(lasts).count()
+    }
+
     /// Clauses for `reason`.
     pub fn troubles(&self) -> Vec<String> {
-        let databases = || self.databases.values();
-        let failed =
-            databases().flat_map(|it| it.tables.values()).filter(|it| it.has_failed).count();
+        let (databases, failed) = (|| self.databases.values(), self.failures());
         let failed = (failed > 0)
             .then(|| format!("the last run has failed on {failed} tables, as history says"));
         let patterns = databases()
@@ -151,7 +166,8 @@ impl Floor {
                     table.memory = memory.map(|it| it.1.into());
                     table.due = due.filter(|_| is_obstructed);
                     table.is_told = is_obstructed && (table.is_told || turned.outcome.is_some());
-                    table.has_failed = turned.outcome == Some(Outcome::Failed);
+                    table.failed_at = (turned.outcome == Some(Outcome::Failed))
+                        .then(|| heaps.last().map_or_else(Counts::default, |it| it.2));
                 }
                 let (rows_removed, pages_read) = (reply.rows_removed, reply.pages_read);
                 Event::Turned(

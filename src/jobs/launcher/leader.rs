@@ -21,8 +21,9 @@ use crate::pg::process::throttle::commons;
 use crate::pg::process::throttle::wal::WalLimits;
 use crate::pg::runtime::error::{Code, Error};
 use crate::pg::runtime::settings;
+use crate::pg::sql::store;
 use crate::pg::stats::autovacuum::Settings;
-use crate::pg::stats::{aging, counts};
+use crate::pg::stats::{aging, counts, lookout};
 use model::policy::throttle::Rate;
 use model::schedule::launcher::governor::Governor;
 use model::schedule::launcher::heap::Moment;
@@ -110,6 +111,10 @@ impl Leader {
         self.crew.dismiss_idle(if self.ends_at.is_some() { 0 } else { self.floor.rota.jobs + 2 });
         commons::get().set_jobs(self.floor.rota.turns_running());
         self.seat.show(&self.status());
+        let is_shut_out = self.lacks_slot && self.floor.rota.turns_running() == 0;
+        if !is_shut_out && !self.troubles.hinder() {
+            self.seat.note_no_hindrance();
+        }
         let is_through = self.crew.is_empty() && !self.desk.has_unkept();
         match self.ends_at {
             Some(end) if is_through || moment.now >= end => None,
@@ -155,6 +160,8 @@ impl Leader {
         self.floor.observe(moment);
         let pressure = self.floor.rota.plan(moment);
         (self.lacks_slot, self.troubles.of_tables) = (false, self.floor.troubles());
+        self.troubles.has_failures = self.floor.failures() > 0;
+        lookout::take_reading(store::clock());
         self.troubles.lacks_counts = !self.settings.tracks_counts;
         if let Some((rate, most)) = self.charter.as_ref().map(|it| it.rates(&self.settings)) {
             let limit = self.governor.follow(moment.now, pressure, (rate.limit, most));

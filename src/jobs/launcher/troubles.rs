@@ -16,6 +16,7 @@ pub struct Troubles {
     pub of_tables: Vec<String>,
     pub rate: Option<Cause>,
     pub lacks_counts: bool,
+    pub has_failures: bool,
 }
 
 impl Troubles {
@@ -52,6 +53,11 @@ impl Troubles {
             Error::new(Code::ERRCODE_WARNING, message, "It keeps trying. See vacuum_ext.launcher.")
                 .warn();
         }
+    }
+
+    /// Whether some of its work does not get done.
+    pub fn hinder(&self) -> bool {
+        self.has_failures || !self.lasting.is_empty()
     }
 
     pub fn reason(&self, lacks_slot: bool) -> Option<String> {

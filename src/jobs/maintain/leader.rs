@@ -1,21 +1,22 @@
 //! The caller's backend: it does what the scheduler says, and tells it what came of that.
 
 use super::ledger::Ledger;
-use super::pool::{self, Loss, Pool};
+use super::pool::{Loss, Pool};
 use super::summary::{self, Verdict};
 use super::task::{Context, Orders, Reply};
 use super::{OWN, worker};
 use crate::inspect::selection::databases::Databases;
 use crate::inspect::selection::tables::Selection;
-use crate::jobs::history::job_log::JobLog;
+use crate::jobs::history::job_log::{Identity, JobLog};
 use crate::jobs::history::journal::Journal;
 use crate::jobs::request::Request;
 use crate::pg::check_for_interrupts;
 use crate::pg::process::throttle::commons;
 use crate::pg::runtime::error::Error;
 use crate::pg::runtime::transaction::Permit;
+use crate::pg::sql::store;
 use crate::pg::stats::progress::Numbered;
-use crate::pg::stats::staleness;
+use crate::pg::stats::{lookout, staleness};
 use model::schedule::scheduler::{Action, Next};
 use std::time::{Duration, Instant};
 
@@ -34,10 +35,23 @@ pub struct Assignment {
     pub jobs: u32,
 }
 
+impl Assignment {
+    pub(super) fn orders(&self, is_dry: bool) -> Orders {
+        let Self { request, analyzes, .. } = *self;
+        Orders {
+            request,
+            analyzes,
+            started: Instant::now(),
+            first_xid: staleness::next_xid().0,
+            is_dry,
+        }
+    }
+}
+
 /// A cancel, or an error that is about no one table, is raised once the job is recorded.
-pub fn run(permit: &Permit, assignment: Assignment) -> Verdict {
+pub fn run(permit: &Permit, assignment: Assignment, identity: Identity) -> Verdict {
     OWN.enter(permit, || {
-        let mut leader = Leader::begin(assignment);
+        let mut leader = Leader::begin(assignment, identity);
         let _numbered = Numbered::new(leader.log.run_id());
         let ended_by = OWN.recover(|| leader.work()).err();
         // A second cancel leaves the workers to notice by themselves.
@@ -104,7 +118,7 @@ impl Leader {
                     summary::tell_of_wait(&self.ledger, &self.pool.databases);
                 }
             }
-            pool::wait(time.saturating_add(Duration::from_millis(1)));
+            self.pool.wait(time.saturating_add(Duration::from_millis(1)));
         }
         ended.into_iter().for_each(|(action, result)| self.take(action, result));
         self.keep_records();
@@ -145,15 +159,12 @@ impl Leader {
         self.context.orders.started.elapsed()
     }
 
-    fn begin(Assignment { request, analyzes, selection, mut databases, jobs }: Assignment) -> Self {
-        let orders = Orders {
-            request,
-            analyzes,
-            started: Instant::now(),
-            first_xid: staleness::next_xid().0,
-        };
+    fn begin(assignment: Assignment, identity: Identity) -> Self {
+        let orders = assignment.orders(false);
+        let Assignment { selection, mut databases, jobs, .. } = assignment;
         let mut journal = Journal::new(OWN);
-        let log = JobLog::begin(&mut journal);
+        let log = JobLog::begin(&mut journal, identity);
+        lookout::take_reading(store::clock());
         databases.list.iter_mut().filter(|it| it.is_here).for_each(|it| it.run_id = log.run_id());
         Self {
             troubles: summary::warn_of_arguments(databases.complaints, &selection),

@@ -1,6 +1,5 @@
 //! What the scheduler's indexes stand for. It turns an action into a task, and a reply into an event.
 
-use super::OWN;
 use super::pool::Loss;
 use super::task::{Due, Orders, Reply, Task};
 use crate::engine::report::Report;
@@ -12,12 +11,12 @@ use crate::jobs::history::journal::{self, Records};
 use crate::jobs::history::state::{self, States};
 use crate::pg::Oid;
 use crate::pg::catalog::Target;
-use crate::pg::process::background::worker::gave_way;
 use crate::pg::runtime::error::Error;
+use crate::pg::runtime::transaction::Transactions;
 use crate::pg::sql::store::Store;
 use crate::pg::sql::store::log::Key;
 use model::schedule::outcome::{Need, Outcome};
-use model::schedule::scheduler::{Action, Event, Scheduler};
+use model::schedule::scheduler::{Action, Event, Scheduler, Turn};
 use model::schedule::state::{Access, Claim, Outline};
 use model::schedule::waits::Waits;
 use std::collections::HashSet;
@@ -54,6 +53,7 @@ pub struct Ledger {
     /// The leader's temporary tables.
     temporary: HashSet<Oid>,
     waits: Waits,
+    transactions: Transactions,
 }
 
 impl Ledger {
@@ -64,8 +64,12 @@ impl Ledger {
         jobs: u32,
         job_id: Option<i64>,
     ) -> Self {
-        let waits =
-            OWN.each(|| Store::read_state(state::waits_in)).ok().flatten().unwrap_or_default();
+        let waits = orders
+            .transactions()
+            .each(|| Store::read_state(state::waits_in))
+            .ok()
+            .flatten()
+            .unwrap_or_default();
         let outline = |database: &Database| {
             let (age, waited) = (database.age(), waits.of((database.oid.to_u32(), 0)).jobs);
             // Somebody else may have frozen an old database's tables, and not have got that far.
@@ -75,7 +79,18 @@ impl Ledger {
             Scheduler::new(orders.budget(), jobs, &Vec::from_iter(databases.iter().map(outline)));
         let accounts = databases.iter().map(|_| Account::default()).collect();
         let (dues, failures, dropped, temporary) = Default::default();
-        Self { scheduler, selection, accounts, dues, failures, dropped, job_id, temporary, waits }
+        Self {
+            scheduler,
+            selection,
+            accounts,
+            dues,
+            failures,
+            dropped,
+            job_id,
+            temporary,
+            waits,
+            transactions: orders.transactions(),
+        }
     }
 
     /// Whether no other connection to the leader's database could do it.
@@ -99,7 +114,7 @@ impl Ledger {
         match action {
             Action::Select { .. } => {
                 if !database.is_here {
-                    account.states = OWN.each(|| States::in_database(database.oid));
+                    account.states = self.transactions.each(|| States::in_database(database.oid));
                 }
                 Task::Select {
                     selection: self.selection.in_database(&database.name),
@@ -119,6 +134,14 @@ impl Ledger {
             }
             Action::Close { .. } => Task::Close,
         }
+    }
+
+    /// For a table that the scheduler has not been told of.
+    pub fn dry_turn(&mut self, database: usize, table: usize) -> Task {
+        let due = &self.dues[table];
+        let memory = self.accounts[database].states.0.get(&due.target.oid).cloned().map(Box::new);
+        let turn = Turn { need: Need::Turn, is_first: true, until: None, tells: false };
+        Task::Turn(due.clone().into(), turn, memory)
     }
 
     pub fn take_reply(&mut self, action: Action, database: &mut Database, reply: Reply) -> Event {
@@ -176,16 +199,14 @@ impl Ledger {
         loss: Loss,
     ) -> (Event, Records) {
         let obstacle = &mut self.accounts[self.scheduler.database_of(action)].obstacle;
-        let (event, why) = match loss {
-            Loss::Unbegun => (Event::Returned, obstacle.clone()),
-            Loss::NoSlot => (Event::NoSlot, "no slot of max_worker_processes is free".into()),
-            Loss::Refused => (Event::Refused, gave_way().message),
-            Loss::Evicted => (Event::Evicted, gave_way().message),
-            Loss::Gone => (
-                Event::Closed(Access::Gone),
-                "it has been dropped, or allows no more connections".into(),
-            ),
-            Loss::Unreachable(why) => (Event::Closed(Access::Unreachable), why),
+        let why = loss.clause();
+        let event = match loss {
+            Loss::Unbegun => return (Event::Returned, Records::default()),
+            Loss::NoSlot => Event::NoSlot,
+            Loss::Refused => Event::Refused,
+            Loss::Evicted => Event::Evicted,
+            Loss::Gone => Event::Closed(Access::Gone),
+            Loss::Unreachable(_) => Event::Closed(Access::Unreachable),
             Loss::Failed(error, is_recorded) => {
                 let table = if let Action::Turn { table } = action { Some(table) } else { None };
                 let what = table.map(|table| format!(" on {}", self.dues[table].names.0));

@@ -1,6 +1,5 @@
 //! A job's background workers: it starts them, gives them tasks, hears from them, and ends them.
 
-use super::OWN;
 use super::task::{Greeting, Orders, Reply, Task};
 use crate::inspect::selection::databases::{self, Database};
 use crate::jobs::history::journal::Records;
@@ -35,6 +34,18 @@ pub enum Loss {
     Failed(Error, bool),
     /// It had been sent ahead to a worker that has gone.
     Unbegun,
+}
+
+impl Loss {
+    pub fn clause(&self) -> String {
+        match self {
+            Self::NoSlot | Self::Unbegun => "no slot of max_worker_processes is free".into(),
+            Self::Refused | Self::Evicted => gave_way().message,
+            Self::Gone => "it has been dropped, or allows no more connections".into(),
+            Self::Unreachable(why) => why.clone(),
+            Self::Failed(error, _) => format!("its worker has failed: {}", error.message),
+        }
+    }
 }
 
 struct Member {
@@ -97,7 +108,7 @@ impl Pool {
             );
         };
         let greeting = self.greeting.get_or_insert_with(|| {
-            let found = OWN.each(|| attempt(views::of_connection));
+            let found = self.orders.transactions().each(|| attempt(views::of_connection));
             let (query, settings) = found.unwrap_or_else(|error| error.raise());
             Greeting { query, settings, job_id, ..Greeting::default() }
         });
@@ -140,7 +151,10 @@ impl Pool {
             return Err(Loss::Refused);
         }
         if !database.is_here {
-            let found = OWN.each(|| attempt(|| databases::open_to_role(Some(database.oid))));
+            let found = self
+                .orders
+                .transactions()
+                .each(|| attempt(|| databases::open_to_role(Some(database.oid))));
             database.name =
                 found.unwrap_or_else(|error| error.raise()).pop().ok_or(Loss::Gone)?.name;
         }
@@ -237,7 +251,7 @@ impl Pool {
                 Some(Err(_)) => return true,
                 Some(Ok(_)) => {}
                 None if started.elapsed() >= patience => return false,
-                None => wait(POLL),
+                None => self.wait(POLL),
             }
         }
     }
@@ -271,12 +285,12 @@ impl Pool {
             self.members.remove(0);
         }
     }
-}
 
-/// Sleeps briefly, and in a new transaction, which `transaction_timeout` therefore never ends.
-pub fn wait(most: Duration) {
-    OWN.commit();
-    leader::wait(most.min(POLL));
+    /// Sleeps briefly, and in a new transaction, which `transaction_timeout` therefore never ends.
+    pub fn wait(&self, most: Duration) {
+        self.orders.transactions().commit();
+        leader::wait(most.min(POLL));
+    }
 }
 
 fn unexplained_exit() -> Error {

@@ -48,14 +48,22 @@ pub fn warn_of_arguments(of_databases: Vec<Error>, selection: &Selection) -> Vec
     of_databases.into_iter().chain(empty).map(complain).collect()
 }
 
-/// Once every database has been listed, since any may have what a pattern is meant for. With no
-/// database at all, the patterns are not to blame.
+/// Once every database has been listed, since any may have what a pattern is meant for.
 pub fn warn_of_patterns(ledger: &Ledger) -> Vec<String> {
-    let Selection { tables, exclude, .. } = &ledger.selection;
-    let selected = || ledger.accounts.iter().filter_map(|account| account.selected.as_ref());
     let is_known =
         |it: &model::schedule::state::Database| it.unseen.is_some() || it.access == Access::Gone;
-    if !ledger.scheduler.databases.iter().rev().all(is_known) || selected().next().is_none() {
+    if ledger.scheduler.databases.iter().rev().all(is_known) {
+        warn_of_unmatched(ledger)
+    } else {
+        Vec::new()
+    }
+}
+
+/// With no database at all, the patterns are not to blame.
+pub fn warn_of_unmatched(ledger: &Ledger) -> Vec<String> {
+    let Selection { tables, exclude, .. } = &ledger.selection;
+    let selected = || ledger.accounts.iter().filter_map(|account| account.selected.as_ref());
+    if selected().next().is_none() {
         return Vec::new();
     }
     let patterns =

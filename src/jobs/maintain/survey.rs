@@ -1,8 +1,8 @@
 //! Finds the work in one database: lists its heaps, and judges each as `advise` does.
 
-use super::OWN;
 use super::task::{Context, Due, Finding, Orders};
 use crate::inspect::advice::{Advice, Advisor};
+use crate::inspect::changes;
 use crate::inspect::selection::tables::Selection;
 use crate::jobs::history::journal;
 use crate::jobs::history::state::States;
@@ -10,6 +10,8 @@ use crate::jobs::shrink::unattended::Choice;
 use crate::pg::Oid;
 use crate::pg::catalog::{self, Class, Target};
 use crate::pg::heap::Heap;
+use crate::pg::process::server::Server;
+use crate::pg::runtime::error::{Code, Error};
 use crate::pg::runtime::memory::in_scratch_memory;
 use crate::pg::sql::store;
 use crate::pg::stats::counts;
@@ -38,7 +40,9 @@ pub fn select(
     known: &[Oid],
 ) {
     let orders = context.orders;
-    let Some(mut selected) = OWN.each(|| selection.select(next_heap, &|| orders.is_late())) else {
+    let Some(mut selected) =
+        context.journal.transactions.each(|| selection.select(next_heap, &|| orders.is_late()))
+    else {
         return;
     };
     selected.heaps.retain(|heap| orders.request.process_toast || heap.oid == heap.right_on);
@@ -58,7 +62,8 @@ pub fn select(
 
 pub fn survey(context: &mut Context, heaps: Vec<(Target, Option<Memory>)>) {
     let (orders, budget, count) = (context.orders, context.orders.budget(), heaps.len());
-    let mut states = OWN.each(|| States::of(heaps.iter().map(|(heap, _)| heap.oid)));
+    let mut states =
+        context.journal.transactions.each(|| States::of(heaps.iter().map(|(heap, _)| heap.oid)));
     for (judged, (target, kept)) in heaps.into_iter().enumerate() {
         if orders.is_late() {
             context.reply.unseen = count - judged;
@@ -121,7 +126,7 @@ pub fn judge(
         advisor.advise(target).or_else(|| advisor.advise_unreadable(target))
     };
     // The whole sample is much of a medium table's vacuum, and only a "no" needs it.
-    let (visits, advice) = OWN.each(|| {
+    let (visits, advice) = context.journal.transactions.each(|| {
         let (visits, first) = (counts::visits(target.oid), look(pages.min(FIRST_LOOK_PAGES))?);
         let modified = first.work.as_ref().map_or(0, |work| work.pages_to_scan);
         let is_enough = modified.min(pages) <= FIRST_LOOK_PAGES
@@ -154,4 +159,34 @@ pub fn judge(
     let finding =
         Finding { is_due, was_seen, changes, age, hold, blocked_by, stubs, passes_indexes, visits };
     Some((advice, finding))
+}
+
+/// Whether a parent is due for `ANALYZE`, and the rows of its family. `None` if it is to be passed by.
+pub fn judge_parent(
+    parent: Oid,
+    asked: Option<bool>,
+    earlier_rows: Option<u64>,
+) -> Option<(bool, u64)> {
+    let least = if asked == Some(true) { Staleness::Changed } else { Staleness::Stale };
+    let class = Class::find(parent)?;
+    let (staleness, rows) =
+        changes::of_family(&class, earlier_rows, Sampling { pages: None, seed: None });
+    (staleness < least || fits_lock_table(&class)).then_some((staleness >= least, rows))
+}
+
+/// `ANALYZE` locks a whole family at once, and a full lock table fails the application too.
+fn fits_lock_table(parent: &Class) -> bool {
+    let members = parent.family().len() as u64;
+    let fits = members <= Server::now().locks / 2;
+    if !fits {
+        let message =
+            format!("{} is not analyzed, because that needs {members} locks", parent.name);
+        Error::new(
+            Code::ERRCODE_PROGRAM_LIMIT_EXCEEDED,
+            message,
+            "Raise max_locks_per_transaction.",
+        )
+        .warn();
+    }
+    fits
 }

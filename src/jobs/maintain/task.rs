@@ -11,8 +11,10 @@ use crate::pg::process::lock::Wait;
 use crate::pg::process::pointer_free::pointer_free;
 use crate::pg::runtime::error::Error;
 use crate::pg::runtime::settings;
+use crate::pg::runtime::transaction::Transactions;
 use crate::pg::sql::store;
 use model::Block;
+use model::inspect::forecast::Load;
 use model::policy::aging::Age;
 use model::policy::memory::Memory;
 use model::policy::staleness::Staleness;
@@ -33,10 +35,17 @@ pub struct Orders {
     pub started: Instant,
     /// The next transaction ID at that time.
     pub first_xid: u32,
+    /// It is a preview, and changes nothing.
+    pub is_dry: bool,
 }
-pointer_free!(Orders { request, analyzes, started, first_xid });
+pointer_free!(Orders { request, analyzes, started, first_xid, is_dry });
 
 impl Orders {
+    /// Those of the leader, which for a preview is in a function.
+    pub fn transactions(&self) -> Transactions {
+        if self.is_dry { Transactions::Callers } else { Transactions::Procedure }
+    }
+
     pub fn is_late(&self) -> bool {
         self.request.time_left() == Some(Duration::ZERO)
     }
@@ -116,6 +125,15 @@ pub struct Due {
 }
 
 impl Due {
+    /// `asked` is the argument `and_analyze`. With no count of its changes, a table that needed a
+    /// vacuum may need anything.
+    pub fn wants_analysis(&self, asked: Option<bool>, was_vacuumed: bool) -> bool {
+        let changes = self.finding.changes;
+        let is_in_doubt = asked == Some(true) || !changes.are_counted;
+        asked != Some(false)
+            && (changes.staleness != Staleness::Fresh || (was_vacuumed && is_in_doubt))
+    }
+
     /// A vacuum that would be held back is not owed, since it would reset no count.
     pub fn obey_summons(&mut self) {
         let (Some(summons), finding) = (self.summons, &mut self.finding) else { return };
@@ -149,6 +167,17 @@ pub struct Finding {
     pub visits: u64,
 }
 
+/// What a table's turn would be.
+#[derive(Default, Deserialize, Serialize)]
+pub struct Prospect {
+    pub action: String,
+    pub removable_bytes: Option<u64>,
+    /// `None` if its pages cannot be read.
+    pub load: Option<Load>,
+    pub blocked_by: Option<String>,
+    pub reason: String,
+}
+
 #[derive(Default, Deserialize, Serialize)]
 pub struct Reply {
     /// With the `run_id` in that database, and the known heaps that have been dropped.
@@ -160,6 +189,8 @@ pub struct Reply {
     pub unseen: usize,
     /// The table comes back if there is more to it than that it is done.
     pub turned: Option<(Turned, Option<Box<Due>>)>,
+    /// From a dry turn, if the real one would find work or wait.
+    pub prospect: Option<Prospect>,
     pub failure: Option<Error>,
     pub bill: Bill,
     /// By its vacuum alone.

@@ -6,7 +6,7 @@ use super::{OWN, rebuilds, survey};
 use crate::engine::report::Report;
 use crate::inspect::blockers::Purpose;
 use crate::inspect::damage::Damage;
-use crate::inspect::{changes, heaps};
+use crate::inspect::heaps;
 use crate::jobs::analysis::{self, Undone};
 use crate::jobs::heap;
 use crate::jobs::history::bill::Bill;
@@ -16,7 +16,6 @@ use crate::jobs::request::Request;
 use crate::pg::catalog::Class;
 use crate::pg::process::background::worker;
 use crate::pg::process::lock::{self, Lock, Wait};
-use crate::pg::process::server::Server;
 use crate::pg::process::usage::Usage;
 use crate::pg::process::watch::{self, Stop};
 use crate::pg::runtime::error::{Code, Error};
@@ -27,9 +26,8 @@ use crate::pg::sql::store;
 use crate::pg::stats::{aging, counts};
 use crate::pg::storage::buffer::pinned_blocks;
 use crate::pg::storage::relation::Relation;
-use model::inspect::sample::Sampling;
 use model::policy::memory::Memory;
-use model::policy::staleness::{NOTABLE_BUFFERS, Staleness};
+use model::policy::staleness::NOTABLE_BUFFERS;
 use model::policy::strategy::Strategy;
 use model::schedule::outcome::{Need, Outcome, Turned, Vacuumed};
 use model::schedule::scheduler::Turn;
@@ -321,28 +319,14 @@ impl Table<'_> {
         Turned { outcome: Some(Outcome::Failed), need: Need::NextJob }
     }
 
-    /// With no count of its changes, a table that needed a vacuum may need anything.
     fn wants_analysis(&self, was_vacuumed: bool) -> bool {
-        let (asked, changes) = (self.context.orders.analyzes, self.due.finding.changes);
-        let is_in_doubt = asked == Some(true) || !changes.are_counted;
-        asked != Some(false)
-            && (changes.staleness != Staleness::Fresh || (was_vacuumed && is_in_doubt))
+        self.due.wants_analysis(self.context.orders.analyzes, was_vacuumed)
     }
 
     /// Nothing else ever analyzes a table for changes to its partitions or children.
     fn analyze_parent(&mut self) -> Turned {
         let (parent, earlier_rows) = (self.due.target.oid, self.memory.family_rows());
-        let least = if self.context.orders.analyzes == Some(true) {
-            Staleness::Changed
-        } else {
-            Staleness::Stale
-        };
-        let judge = || {
-            let class = Class::find(parent)?;
-            let (staleness, rows) =
-                changes::of_family(&class, earlier_rows, Sampling { pages: None, seed: None });
-            (staleness < least || fits_lock_table(&class)).then_some((staleness >= least, rows))
-        };
+        let judge = || survey::judge_parent(parent, self.context.orders.analyzes, earlier_rows);
         let (is_due, rows) = match OWN.each(|| attempt(judge)) {
             Ok(Some(judged)) => judged,
             Ok(None) => return looked(Need::Nothing),
@@ -411,21 +395,4 @@ impl Table<'_> {
             result => result,
         }
     }
-}
-
-/// `ANALYZE` locks a whole family at once, and a full lock table fails the application too.
-fn fits_lock_table(parent: &Class) -> bool {
-    let members = parent.family().len() as u64;
-    let fits = members <= Server::now().locks / 2;
-    if !fits {
-        let message =
-            format!("{} is not analyzed, because that needs {members} locks", parent.name);
-        Error::new(
-            Code::ERRCODE_PROGRAM_LIMIT_EXCEEDED,
-            message,
-            "Raise max_locks_per_transaction.",
-        )
-        .warn();
-    }
-    fits
 }

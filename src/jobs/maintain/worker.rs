@@ -1,7 +1,7 @@
 //! Does tasks in one database: as a background worker until it is dismissed, or in the leader.
 
 use super::task::{Context, Greeting, Orders, Reply, Task};
-use super::{OWN, survey, turn};
+use super::{OWN, dry_turn, survey, turn};
 use crate::jobs::history::journal::Journal;
 use crate::pg::process::background::worker::{self, Link, job_main};
 use crate::pg::runtime::error::Error;
@@ -31,6 +31,7 @@ pub fn serve<Task: DeserializeOwned, Answer: Serialize + From<Reply>>(
     OWN.enter(&Permit::request("vacuum_ext.maintain"), || {
         let journal = Journal::joining(OWN, greeting.run_id);
         let mut context = Context { orders, journal, reply: Reply::default() };
+        context.journal.is_dry = orders.is_dry;
         context.journal.exports = greeting.is_elsewhere.then(Default::default);
         let served = OWN.recover(|| {
             while let Some(task) = link.next() {
@@ -52,6 +53,9 @@ pub fn perform(context: &mut Context, task: Task) -> Reply {
             survey::select(context, &selection, job_id, next_heap, &known)
         }
         Task::Survey(heaps) => survey::survey(context, heaps),
+        Task::Turn(due, _, memory) if context.orders.is_dry => {
+            dry_turn::take(context, &due, memory)
+        }
         Task::Turn(due, turn, memory) => turn::take(context, *due, turn, memory),
         Task::Close => update_database_horizon(&context.orders),
     }

@@ -341,3 +341,19 @@ fn kind(form: &pg_sys::FormData_pg_class) -> Kind {
 fn is_heap_method(method: Oid) -> bool {
     method == pg_sys::HEAP_TABLE_AM_OID
 }
+
+/// Each database of the cluster, with its `datfrozenxid`.
+pub fn databases() -> Vec<(Oid, Xid)> {
+    let mut all = Vec::new();
+    scan(pg_sys::DatabaseRelationId, None, |row| {
+        // SAFETY: that is the catalog's row.
+        let row: &pg_sys::FormData_pg_database = unsafe { &*pg_sys::heap_tuple_get_struct(row) };
+        all.push((row.oid, Xid(row.datfrozenxid.into())));
+    });
+    all
+}
+
+/// Dropped ones included.
+pub fn columns(table: Oid) -> i16 {
+    form(table).map_or(0, |form| form.relnatts)
+}

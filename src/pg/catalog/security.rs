@@ -32,6 +32,12 @@ pub fn role_exists(role: Oid) -> bool {
     !unsafe { pg_sys::GetUserNameFromId(role, true) }.is_null()
 }
 
+/// Whether the role may see what goes on in other databases.
+pub fn may_read_all_stats() -> bool {
+    // SAFETY: a catalog lookup by value.
+    unsafe { pg_sys::has_privs_of_role(pg_sys::GetUserId(), pg_sys::ROLE_PG_READ_ALL_STATS.into()) }
+}
+
 /// The role for that came with 18.
 pub fn may_signal_autovacuum() -> bool {
     // SAFETY: catalog lookups by a C string and by value.

@@ -54,6 +54,35 @@ pub fn file_in(tag: &pg_sys::BufferTag) -> [Oid; 3] {
     return [tag.spcOid, tag.dbOid, tag.relNumber];
 }
 
+/// Pins a block of a file as `file_of` gives it.
+///
+/// # Safety
+/// Its relation and its database are locked.
+pub unsafe fn read_in_file(
+    [tablespace, database, number]: [Oid; 3],
+    (block, is_logged): (u32, bool),
+    ring: pg_sys::BufferAccessStrategy,
+) -> pg_sys::Buffer {
+    #[cfg(feature = "pg15")]
+    let file = pg_sys::RelFileNode { spcNode: tablespace, dbNode: database, relNode: number };
+    #[cfg(not(feature = "pg15"))]
+    let file = pg_sys::RelFileLocator { spcOid: tablespace, dbOid: database, relNumber: number };
+    let (fork, mode) = (pg_sys::ForkNumber::MAIN_FORKNUM, pg_sys::ReadBufferMode::RBM_NORMAL);
+    // SAFETY: the caller's promise.
+    unsafe { pg_sys::ReadBufferWithoutRelcache(file, fork, block, mode, ring, is_logged) }
+}
+
+/// The file of a catalog whose `relfilenode` is 0, in the database with this folder.
+pub fn mapped_file(folder: &std::ffi::CStr, catalog: Oid) -> Oid {
+    use crate::pg::runtime::ffi;
+    #[cfg(feature = "pg15")]
+    use ffi::RelationMapOidToFilenodeForDatabase as look_up;
+    #[cfg(not(feature = "pg15"))]
+    use ffi::RelationMapOidToFilenumberForDatabase as look_up;
+    // SAFETY: it only reads the C string, and takes the lock for the map itself.
+    unsafe { ffi::guarded(|| look_up(folder.as_ptr().cast_mut(), catalog)) }
+}
+
 /// Whether `old_snapshot_threshold` is on. Its error is detected on the pages themselves.
 pub fn snapshots_can_expire() -> bool {
     #[cfg(any(feature = "pg15", feature = "pg16"))]

@@ -118,6 +118,53 @@ pub fn table_counters(database: Oid, table: Oid) -> Option<pg_sys::PgStat_StatTa
     }
 }
 
+/// Visits the counters of every table and index in the cluster, each with its database and its OID.
+/// `visit` runs under locks, and must not call the server.
+pub fn each_table_counters(mut visit: impl FnMut(Oid, Oid, &pg_sys::PgStat_StatTabEntry)) {
+    #[cfg(feature = "pg18")]
+    use pg_sys::PGSTAT_KIND_RELATION;
+    #[cfg(not(feature = "pg18"))]
+    use pg_sys::PgStat_Kind::PGSTAT_KIND_RELATION;
+    // SAFETY: the scan locks a part of the table at a time, which keeps its entries from being freed.
+    // After an error the abort releases the locks.
+    unsafe {
+        let mut scan = std::mem::zeroed();
+        ffi::dshash_seq_init(&mut scan, ffi::pgStatLocal.shared_hash, false);
+        while let Some(entry) = ffi::guarded(|| ffi::dshash_seq_next(&mut scan))
+            .cast::<ffi::PgStatShared_HashEntry>()
+            .as_ref()
+        {
+            if entry.key.kind == PGSTAT_KIND_RELATION && !entry.dropped {
+                #[cfg(feature = "pg18")]
+                let table = Oid::from(entry.key.objid as u32);
+                #[cfg(not(feature = "pg18"))]
+                let table = entry.key.objoid;
+                let body = pg_sys::dsa_get_address(ffi::pgStatLocal.dsa, entry.body);
+                let body = body.cast::<ffi::PgStatShared_Relation>();
+                pg_sys::LWLockAcquire(&raw mut (*body).header.lock, pg_sys::LWLockMode::LW_SHARED);
+                visit(entry.key.dboid, table, &(*body).stats);
+                pg_sys::LWLockRelease(&raw mut (*body).header.lock);
+            }
+        }
+        ffi::dshash_seq_term(&mut scan);
+    }
+}
+
+pub fn live_rows(entry: &pg_sys::PgStat_StatTabEntry) -> u64 {
+    #[cfg(feature = "pg15")]
+    return entry.n_live_tuples.max(0) as u64;
+    #[cfg(not(feature = "pg15"))]
+    return entry.live_tuples.max(0) as u64;
+}
+
+/// When the last vacuum ended, or 0.
+pub fn vacuumed_at(entry: &pg_sys::PgStat_StatTabEntry) -> i64 {
+    #[cfg(feature = "pg15")]
+    return entry.vacuum_timestamp.max(entry.autovac_vacuum_timestamp);
+    #[cfg(not(feature = "pg15"))]
+    return entry.last_vacuum_time.max(entry.last_autovacuum_time);
+}
+
 /// From 18 on, autovacuum's threshold for dead rows has a ceiling. `own` are the table's options.
 #[cfg_attr(not(feature = "pg18"), expect(unused_variables))]
 pub fn most_dead_rows(own: Option<pg_sys::AutoVacOpts>) -> Option<f64> {

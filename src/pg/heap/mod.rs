@@ -6,6 +6,7 @@ pub mod map_peek;
 pub mod moving;
 pub mod prune;
 pub mod reapable;
+pub mod remote;
 pub mod visibility_map;
 pub mod xact_log;
 

@@ -10,6 +10,14 @@ pub fn relation(class: &Class) -> LOCKTAG {
     }
 }
 
+pub fn relation_in(database: pg_sys::Oid, relation: pg_sys::Oid) -> LOCKTAG {
+    LOCKTAG {
+        locktag_field1: database.to_u32(),
+        locktag_field2: relation.to_u32(),
+        ..in_database(LockTagType::LOCKTAG_RELATION, true)
+    }
+}
+
 /// Ours alone: the server never locks an extension with a sub-ID. Its method is that of advisory
 /// locks, so that one for the session outlasts a rollback.
 fn ours(kind: u16, object: u32, is_shared: bool) -> LOCKTAG {

@@ -2,6 +2,7 @@
 
 use super::usage::Usage;
 use crate::pg::Oid;
+use model::inspect::lookout::Lookout;
 use model::layout::xid::{Cutoffs, Horizon, Xid};
 use model::policy::aging::OwnAges;
 use model::policy::strategy::{IndexCleanup, Strategy};
@@ -49,7 +50,7 @@ macro_rules! vouch_for {
 vouch_for!(bool, u16, u32, u64, usize, f64, AtomicBool, AtomicU32, AtomicU64);
 vouch_for!(Duration, Instant, Oid, IndexBulkDeleteResult, Usage);
 vouch_for!(Claims, Cutoffs, Gate, Horizon, IndexCleanup, Mode, OwnAges, Rate, Span, Strategy);
-vouch_for!(Dealer, Sharing, Xid);
+vouch_for!(Dealer, Lookout, Sharing, Xid);
 
 // SAFETY: a container that adds no pointer of its own.
 unsafe impl<T: PointerFree> PointerFree for Option<T> {}

@@ -9,8 +9,9 @@ pub struct Process {
     pid: i32,
     /// A vacuum or a logical decoder, whose snapshot holds back no cleanup.
     is_ignored: bool,
-    /// Its schema for temporary tables, if it is connected to this database and has one.
-    temp_schema: Option<u32>,
+    pub database: Oid,
+    /// Its schema for temporary tables, if it has one.
+    pub temp_schema: Option<u32>,
 }
 
 /// Every slot of the process array, used or not. It takes no lock and allocates nothing, since
@@ -39,12 +40,12 @@ pub fn notable() -> Vec<Process> {
     // SAFETY: the array is fixed in shared memory. Each field is one aligned word, read without
     // a lock, since the answer is stale by the time that anybody sees it.
     let describe = |process: *mut pg_sys::PGPROC| unsafe {
-        let is_here = (&raw const (*process).databaseId).read_volatile() == pg_sys::MyDatabaseId;
         let schema: Oid = (&raw const (*process).tempNamespaceId).read_volatile();
         Process {
             pid: (&raw const (*process).pid).read_volatile(),
             is_ignored: (&raw const (*process).statusFlags).read_volatile() & IGNORED != 0,
-            temp_schema: Some(schema.to_u32()).filter(|&schema| is_here && schema != 0),
+            database: (&raw const (*process).databaseId).read_volatile(),
+            temp_schema: Some(schema.to_u32()).filter(|&schema| schema != 0),
         }
     };
     entries().map(describe).filter(|p| p.is_ignored || p.temp_schema.is_some()).collect()
@@ -52,6 +53,9 @@ pub fn notable() -> Vec<Process> {
 
 /// The connection to this database whose temporary tables are in `schema`.
 pub fn owner_of(schema: Oid) -> Option<i32> {
-    let is_it = |it: &Process| it.pid > 0 && it.temp_schema == Some(schema.to_u32());
+    // SAFETY: set when the process connects.
+    let here = unsafe { pg_sys::MyDatabaseId };
+    let is_it =
+        |it: &Process| it.pid > 0 && it.database == here && it.temp_schema == Some(schema.to_u32());
     notable().into_iter().find(is_it).map(|process| process.pid)
 }

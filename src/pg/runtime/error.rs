@@ -160,6 +160,12 @@ pub fn info(message: String) {
     Error::without_hint(Code::ERRCODE_SUCCESSFUL_COMPLETION, message).say(pg_sys::INFO);
 }
 
+/// A line for the server's log.
+#[track_caller]
+pub fn log(message: String) {
+    Error::without_hint(Code::ERRCODE_SUCCESSFUL_COMPLETION, message).say(pg_sys::LOG);
+}
+
 /// A line for those who have set `log_min_messages` or `client_min_messages` to `debug1`.
 #[track_caller]
 pub fn debug(message: String) {

@@ -70,6 +70,10 @@ impl Call {
         (!argument.isnull).then_some(argument.value)
     }
 
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.arguments.iter().map(|(name, _)| name.as_str())
+    }
+
     pub fn bool(&self, name: &str) -> Option<bool> {
         self.datum(name, pg_sys::BOOLOID).map(|datum| datum.value() != 0)
     }
@@ -124,6 +128,19 @@ impl Call {
         let interval = unsafe { *datum.cast_mut_ptr::<pg_sys::Interval>() };
         let days = f64::from(interval.month) * 30.0 + f64::from(interval.day);
         Some(days * 86_400.0 + interval.time as f64 / 1e6)
+    }
+
+    /// An argument of any type, as a literal of SQL.
+    pub fn literal(&self, name: &str) -> Option<String> {
+        let kind = self.arguments.iter().find(|(known, _)| known == name)?.1;
+        let (datum, mut output, mut is_long) = (self.datum(name, kind)?, Oid::INVALID, false);
+        // SAFETY: the datum is of that type, whose output function returns a C string.
+        unsafe {
+            pg_sys::getTypeOutputInfo(kind, &mut output, &mut is_long);
+            Some(text::from_server(pg_sys::quote_literal_cstr(pg_sys::OidOutputFunctionCall(
+                output, datum,
+            ))))
+        }
     }
 
     pub fn oid(&self, name: &str) -> Option<Oid> {

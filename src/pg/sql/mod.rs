@@ -2,6 +2,7 @@
 
 pub mod analyze;
 pub mod call;
+pub mod cron;
 pub mod hook;
 mod nested;
 mod other_hooks;

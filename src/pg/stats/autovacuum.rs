@@ -2,6 +2,7 @@
 
 use crate::pg::catalog::{self, Target};
 use crate::pg::compat;
+use crate::pg::heap::remote::Table;
 use crate::pg::process::server::Server;
 use crate::pg::runtime::settings;
 use model::policy::aging::{Clock, Counter, OwnAges};
@@ -101,6 +102,16 @@ pub fn rule(target: Target) -> Option<(f64, f64)> {
     let is_on = [c"autovacuum", c"track_counts"].into_iter().all(settings::is_on)
         && own.is_none_or(|own| own.enabled);
     dead_rule(own).filter(|_| is_on)
+}
+
+/// The dead rows at which it would come for a heap of any database, and whether it is on for that.
+/// `owner` is the heap itself, or the table of a TOAST table.
+pub fn threshold_of(heap: &Table, owner: &Table) -> (f64, bool) {
+    let own = heap.options.or(owner.options).map(|options| options.autovacuum);
+    let (base, share) = dead_rule(own).unwrap_or_default();
+    let rows = base + share * f64::from(heap.form.reltuples).max(0.0);
+    let is_on = settings::is_on(c"autovacuum") && own.is_none_or(|own| own.enabled);
+    (rows.min(compat::most_dead_rows(own).unwrap_or(f64::MAX)), is_on)
 }
 
 /// Where it would come for the heap, if it is on. `clock` has no table's own ages.

@@ -46,3 +46,33 @@ pub fn pulse(database: Oid) -> Pulse {
         .map(|it| (it.tuples_inserted + it.tuples_updated + it.tuples_deleted) as u64);
     Pulse { rows: rows.unwrap_or(0), definitions: definitions.unwrap_or(0) }
 }
+
+/// The server's counts for a table that has many dead rows.
+#[derive(Clone, Copy)]
+pub struct Garbage {
+    pub database: Oid,
+    pub table: Oid,
+    pub dead: u64,
+    pub live: u64,
+    pub vacuums: u64,
+    /// 0 if it never was.
+    pub vacuumed_at: i64,
+}
+
+/// The tables in any database that have at least so many dead rows.
+pub fn garbage(least: u64) -> Vec<Garbage> {
+    let mut found = Vec::new();
+    compat::each_table_counters(|database, table, entry| {
+        let (dead, live) = (compat::dead_rows(entry), compat::live_rows(entry));
+        let (vacuums, vacuumed_at) = (compat::vacuums(entry), compat::vacuumed_at(entry));
+        found.extend((dead >= least).then_some(Garbage {
+            database,
+            table,
+            dead,
+            live,
+            vacuums,
+            vacuumed_at,
+        }));
+    });
+    found
+}

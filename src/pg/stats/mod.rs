@@ -3,6 +3,7 @@
 pub mod aging;
 pub mod autovacuum;
 pub mod counts;
+pub mod lookout;
 pub mod progress;
 pub mod relstats;
 pub mod repaired;

@@ -195,6 +195,12 @@ impl<Mode> Locked<'_, Mode> {
         lsn(self.buffer) > unsafe { pg_sys::GetRedoRecPtr() }
     }
 
+    /// Whether the page will be written anyway. An exclusive lock keeps it from being cleaned meanwhile.
+    pub fn is_dirty(&self) -> bool {
+        // Hints on a temporary table cost no WAL, and nobody else will set them.
+        state(self.buffer()).is_none_or(|state| state & pg_sys::BM_DIRTY != 0)
+    }
+
     /// The room for a new tuple on a heap page.
     pub fn free_space(&self) -> usize {
         // SAFETY: only reads the locked page.
@@ -221,12 +227,6 @@ impl<Mode: Writable> Locked<'_, Mode> {
     pub(in crate::pg) fn set_lsn(&mut self, lsn: u64) {
         let field = &mut self.header_mut().pd_lsn;
         (field.xlogid, field.xrecoff) = ((lsn >> 32) as u32, lsn as u32);
-    }
-
-    /// Whether the page will be written anyway. Our lock keeps it from being cleaned meanwhile.
-    pub fn is_dirty(&self) -> bool {
-        // Hints on a temporary table cost no WAL, and nobody else will set them.
-        state(self.buffer()).is_none_or(|state| state & pg_sys::BM_DIRTY != 0)
     }
 
     /// For a change that may be lost. With checksums on, it can log a page image.

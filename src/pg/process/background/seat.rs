@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicI32, AtomicI64, AtomicU8, AtomicU32, Ordering::Seq
 #[repr(C)]
 pub struct Seat {
     since: AtomicI64,
+    unhindered_at: AtomicI64,
     pid: AtomicI32,
     home: AtomicU32,
     /// Counts the changes of the stored arguments.
@@ -21,7 +22,7 @@ pub struct Seat {
     tables_due: AtomicU32,
     tables_running: AtomicU32,
     /// ASCII, so that it is text in every database, even if it is read while it changes.
-    reason: [AtomicU8; 988],
+    reason: [AtomicU8; 980],
 }
 const _: () = assert!(size_of::<Seat>() == 1024);
 
@@ -41,6 +42,8 @@ pub struct Occupant {
     /// The database that has its arguments.
     pub home: Oid,
     pub since: i64,
+    /// When it was last seen to run with nothing holding it up.
+    pub unhindered_at: i64,
 }
 
 unsafe extern "C-unwind" fn on_exit(_: c_int, seat: Datum) {
@@ -67,6 +70,7 @@ impl Seat {
         }
         self.home.store(home.to_u32(), SeqCst);
         self.show(&Status::default());
+        self.note_no_hindrance();
         // SAFETY: reads the clock, and the seat outlasts the callback.
         unsafe {
             self.since.store(pg_sys::GetCurrentTimestamp(), SeqCst);
@@ -82,7 +86,13 @@ impl Seat {
 
     pub fn occupant(&self) -> Option<Occupant> {
         let pid = Some(self.pid.load(SeqCst)).filter(|&pid| pid > 0)?;
-        Some(Occupant { pid, home: self.home.load(SeqCst).into(), since: self.since.load(SeqCst) })
+        let (since, unhindered_at) = (self.since.load(SeqCst), self.unhindered_at.load(SeqCst));
+        Some(Occupant { pid, home: self.home.load(SeqCst).into(), since, unhindered_at })
+    }
+
+    pub fn note_no_hindrance(&self) {
+        // SAFETY: reads the clock.
+        self.unhindered_at.store(unsafe { pg_sys::GetCurrentTimestamp() }, SeqCst);
     }
 
     pub fn calls(&self) -> u32 {

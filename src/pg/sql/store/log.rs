@@ -89,8 +89,17 @@ impl Entry<'_> {
         (!self.nulls[at]).then(|| self.datums[at])
     }
 
-    pub fn has_oid(&self, name: &str) -> bool {
-        self.find(name, pg_sys::OIDOID).is_some()
+    /// Whether it has that column, with a value.
+    pub fn has(&self, name: &str) -> bool {
+        self.log
+            .columns
+            .iter()
+            .zip(&self.nulls)
+            .any(|(column, is_null)| column.0 == name && !is_null)
+    }
+
+    pub fn bigint(&self, name: &str) -> Option<i64> {
+        Some(self.find(name, pg_sys::INT8OID)?.value() as i64)
     }
 
     pub fn text(&self, name: &str) -> Option<String> {

@@ -41,8 +41,16 @@ impl Store {
     /// `Ok(None)` in a database that has no store of our layout. A cancel is raised, and any other
     /// error is returned. Needs a snapshot that protects rows: not one of `each_vacuum`.
     pub fn read_state<R>(body: impl FnOnce(&Log) -> R) -> Result<Option<R>, Error> {
+        Self::read(STATE, body)
+    }
+
+    pub fn read_history<R>(body: impl FnOnce(&Log) -> R) -> Result<Option<R>, Error> {
+        Self::read(HISTORY, body)
+    }
+
+    fn read<R>(name: &CStr, body: impl FnOnce(&Log) -> R) -> Result<Option<R>, Error> {
         let Some(extension) = Extension::find() else { return Ok(None) };
-        unless_cancelled(|| Ok(Some(body(&extension.log(STATE, Lock::Inspect)?))))
+        unless_cancelled(|| Ok(Some(body(&extension.log(name, Lock::Inspect)?))))
     }
 
     /// As `read_state`. Like `ANALYZE`, it writes in a read-only transaction too.

@@ -1,10 +1,12 @@
 //! The files in `monitoring/`: their SQL runs as `pg_monitor`, and has what they name.
 
-use super::bloated;
+use super::start;
 use crate::support::Row;
 
-const COLLECTOR: &str = include_str!("../../../monitoring/vacuum_ext.collector.yml");
-const RULES: &str = include_str!("../../../monitoring/vacuum_ext.rules.yml");
+const COLLECTOR: &str = include_str!("../../monitoring/vacuum_ext.collector.yml");
+const RULES: &str = include_str!("../../monitoring/vacuum_ext.rules.yml");
+
+const DASHBOARD: &str = include_str!("../../monitoring/vacuum_ext.dashboard.json");
 
 /// What follows `key` on its line.
 fn field<'a>(entry: &'a str, key: &str) -> Option<&'a str> {
@@ -12,10 +14,12 @@ fn field<'a>(entry: &'a str, key: &str) -> Option<&'a str> {
 }
 
 #[test]
-fn every_metric_has_its_columns_and_every_alert_its_metric() {
-    let (cluster, db) = bloated(&[], &["a"]);
-    db.run("CREATE ROLE watcher LOGIN IN ROLE pg_monitor; CALL vacuum_ext.maintain(tables => '{a, gone}')");
-    let watcher = cluster.connect_to("postgres", "watcher");
+fn every_metric_has_its_columns_and_every_alert_and_panel_its_metrics() {
+    let (_cluster, db, watcher) = start(&[]);
+    db.run("CHECKPOINT; CREATE TABLE a AS SELECT generate_series(1, 9000) id; DELETE FROM a");
+    db.run("CALL vacuum_ext.maintain(tables => '{a, gone}'); CALL vacuum_ext.maintain(name => 'n', tables => '{a}')");
+    db.run("SELECT vacuum_ext.start(tables => '{a}')");
+    watcher.wait_until("SELECT count(time_left) > 0 FROM vacuum_ext.health()");
     let (metrics, queries) = COLLECTOR.split_once("\nqueries:").unwrap();
     let mut series: Vec<(&str, Vec<Row>)> = Vec::new();
     for metric in metrics.split("\n  -").skip(1) {
@@ -32,11 +36,17 @@ fn every_metric_has_its_columns_and_every_alert_its_metric() {
         assert!(!rows.is_empty(), "{metric}");
         series.push((field(metric, "metric_name").unwrap(), rows));
     }
-    let alerts = RULES.split("\n      -").skip(1).map(|rule| field(rule, "expr").unwrap());
-    let is_known = |expr: &str| {
-        series.iter().any(|(name, _)| expr.split([' ', '(', ')']).any(|word| word == *name))
-    };
-    assert_eq!(alerts.map(is_known).collect::<Vec<_>>(), [true; 5]);
+    for file in [RULES, DASHBOARD] {
+        let words = file.split(|it: char| !it.is_alphanumeric() && it != '_');
+        let used = Vec::from_iter(words.filter(|word| word.starts_with("vacuum_ext_")));
+        let unknown = used.iter().filter(|word| series.iter().all(|(name, _)| name != *word));
+        assert_eq!((used.len() > 5, Vec::from_iter(unknown)), (true, Vec::new()));
+    }
+    assert!(
+        db.is(&format!(
+            "SELECT jsonb_array_length($json${DASHBOARD}$json$::jsonb -> 'panels') > 5"
+        ))
+    );
     let warnings = series[0].1.iter().filter(|row| row.int("level") == 1);
     assert_eq!(Vec::from_iter(warnings.map(|row| row.text("check_name"))), ["last_job"]);
 }
