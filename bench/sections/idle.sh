@@ -46,18 +46,20 @@ dirty_every_table() {
 }
 
 measure_growth() {
-    local round early runs=0 tenant
-    for round in {1..10}; do
+    local sizes=() early late runs=0 tenant
+    for _ in {1..10}; do
         dirty_every_table "$2"
-        echo "round $round: $(private_kb "$(launcher_pid)") kB" >&2
-        ((round != 2)) || early=$(private_kb "$(launcher_pid)")
+        sizes+=("$(private_kb "$(launcher_pid)")")
     done
     for ((tenant = 1; tenant <= $2; tenant++)); do
         runs=$((runs + $(PGDATABASE=tenant$tenant sql 'SELECT sum(vacuum_count) FROM pg_stat_user_tables')))
     done
     record "$1" 'runs' - "$runs" -
-    record "$1" 'kB after a fifth, and all' "$early" "$(private_kb "$(launcher_pid)")" \
-        "$(calc "$(private_kb "$(launcher_pid)") / $early")" ..1.05
+    # It varies with the rows of history that wait to be written. A leak would raise the least.
+    early=$(printf '%s\n' "${sizes[@]:0:5}" | sort -n | head -n 1)
+    late=$(printf '%s\n' "${sizes[@]:5}" | sort -n | head -n 1)
+    record "$1" 'least kB in each half' "$early" "$late" "$(calc "$late / $early")" ..1.05
+    record "$1" 'most kB' - "$(printf '%s\n' "${sizes[@]}" | sort -n | tail -n 1)" -
 }
 
 measure_watching() {

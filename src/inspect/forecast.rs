@@ -38,6 +38,7 @@ const ANALYSIS_WAL_PER_COLUMN: f64 = 2000.0;
 struct Writes {
     pages: f64,
     clean_pages: f64,
+    imaged_pages: f64,
     image_bytes: f64,
 }
 
@@ -46,7 +47,15 @@ impl Writes {
     fn add(&mut self, page: &Locked<Shared>, pages: f64, kept: f64) {
         self.pages += pages;
         self.clean_pages += pages * f64::from(!page.is_dirty());
-        self.image_bytes += pages * kept * image_bytes(page.page()) * f64::from(!page.is_fresh());
+        let imaged = pages * f64::from(!page.is_fresh());
+        self.imaged_pages += imaged;
+        self.image_bytes += imaged * kept * image_bytes(page.page());
+    }
+
+    /// The bytes that list the items of so many pages. A record with an image leaves that list out.
+    fn lists(&self, plan: &Plan, pages: f64, bytes: f64) -> f64 {
+        let imaged = self.imaged_pages * f64::from(plan.server.writes_page_images);
+        bytes * (1.0 - imaged / pages.max(1.0)).max(0.0)
     }
 
     fn charge(&self, load: &mut Load, plan: &Plan, record_bytes: f64) {
@@ -91,7 +100,7 @@ pub fn of_vacuum(
                 _ if forecast.removable > 0 || found.must_freeze => changed.add(page, weight, kept),
                 0 if found.has_invisible => {}
                 0 => marked.add(page, weight, f64::from(plan.server.logs_hints)),
-                _ => waiting.add(page, weight, kept),
+                _ => waiting.add(page, weight, f64::from(found.tuples > 0)),
             }
         },
     );
@@ -100,15 +109,17 @@ pub fn of_vacuum(
     let stubs = counts.stubs as f64;
     load.read(plan.reads.to_scan.into(), cached);
     // Each is pruned or frozen, and marked in the map.
-    changed.charge(
-        &mut load,
+    let lists = changed.lists(
         &plan,
-        changed.pages * 2.0 * RECORD_BYTES + stubs * ITEM_BYTES + frozen_rows * FROZEN_ROW_BYTES,
+        changed.pages,
+        counts.removed as f64 * ITEM_BYTES + frozen_rows * FROZEN_ROW_BYTES,
     );
+    changed.charge(&mut load, &plan, changed.pages * 2.0 * RECORD_BYTES + lists);
     marked.charge(&mut load, &plan, marked.pages * RECORD_BYTES);
     if decision.strategy == Strategy::Complete && !plan.indexes.is_empty() {
         let pages = counts.stub_pages as f64;
-        waiting.charge(&mut load, &plan, pages * RECORD_BYTES + stubs * ITEM_BYTES);
+        let lists = waiting.lists(&plan, pages, stubs * ITEM_BYTES);
+        waiting.charge(&mut load, &plan, (pages + waiting.pages) * RECORD_BYTES + lists);
         let is_evicted = plan.would_write_twice();
         *(if is_evicted { &mut load.reads } else { &mut load.hits }) += pages;
         load.dirtied +=
@@ -123,6 +134,7 @@ pub fn of_vacuum(
     let old = Writes {
         pages: old_pages,
         clean_pages: old_pages,
+        imaged_pages: old_pages,
         image_bytes: old_pages * PAGE_SIZE as f64,
     };
     old.charge(&mut load, &plan, old_pages * 4.0 * RECORD_BYTES);
@@ -167,7 +179,8 @@ fn add_pass(
         writes.add(&pin.share(), f64::from(weight) * chance_of_any(count, share), 1.0 - share);
         entries += f64::from(weight) * count * share;
     });
-    writes.charge(load, plan, writes.pages * RECORD_BYTES + entries * ITEM_BYTES);
+    let lists = writes.lists(plan, writes.pages, entries * ITEM_BYTES);
+    writes.charge(load, plan, writes.pages * RECORD_BYTES + lists);
     let expected = search::expected_pages(now.pages, counts.stub_pages, plan.pages) as f64;
     let is_searched = matches!(now.search, Prospect::Untried | Prospect::Good)
         && search::are_few_enough(counts.stub_pages, plan.pages)
@@ -177,8 +190,9 @@ fn add_pass(
 }
 
 /// Of a table alone, or with its partitions or children.
-pub fn add_analysis(load: &mut Load, table: Oid, with_family: bool) {
-    let Some(class) = Class::find(table) else { return };
+pub fn of_analysis(table: Oid, with_family: bool) -> Load {
+    let mut load = Load::default();
+    let Some(class) = Class::find(table) else { return load };
     let members = if with_family { class.family() } else { vec![table] };
     let size = |oid| {
         let relation = Relation::open(oid, Lock::Inspect, Wait::No).ok()?;
@@ -191,4 +205,5 @@ pub fn add_analysis(load: &mut Load, table: Oid, with_family: bool) {
     load.read(f64::min(pages, most), 0.0);
     load.other_ms += f64::min(rows, most) * columns * ANALYSIS_MS_PER_VALUE;
     load.wal_bytes += columns * ANALYSIS_WAL_PER_COLUMN;
+    load
 }

@@ -38,10 +38,10 @@ impl Load {
         buffers + self.wal_bytes / WAL_BYTES_PER_MS + self.other_ms
     }
 
-    /// The same, at the pace of an earlier run that worked so many milliseconds on its load.
-    pub fn work_ms_after(&self, (earlier, ms): (Load, f64)) -> f64 {
-        let expected = Load { other_ms: self.other_ms.min(ms), ..earlier }.work_ms();
-        self.work_ms() * if expected >= LEAST_TELLING_MS { ms / expected } else { 1.0 }
+    /// By how much `work_ms` falls short on this server, where this load has taken so long.
+    pub fn slowness(&self, ms: f64) -> f64 {
+        let expected = Load { other_ms: self.other_ms.min(ms), ..*self }.work_ms();
+        if expected >= LEAST_TELLING_MS { ms / expected } else { 1.0 }
     }
 }
 
@@ -93,7 +93,7 @@ mod tests {
         #[test]
         fn the_same_load_takes_as_long_as_it_did(reads in 1e4..1e7, dirtied in 0.0..1e6, ms in 1.0..1e7) {
             let load = Load { reads, dirtied, ..Load::default() };
-            prop_assert!((load.work_ms_after((load, ms)) / ms - 1.0).abs() < 1e-9);
+            prop_assert!((load.work_ms() * load.slowness(ms) / ms - 1.0).abs() < 1e-9);
         }
     }
 }

@@ -43,10 +43,9 @@ fn of_parent(context: &Context, due: &Due, memory: &Memory) -> Option<Prospect> 
     let judge =
         || survey::judge_parent(due.target.oid, context.orders.analyzes, memory.family_rows());
     quietly(judge).filter(|&(is_due, _)| is_due)?;
-    let mut load = Load::default();
-    forecast::add_analysis(&mut load, due.target.oid, true);
+    let (vacuum, analysis) = (Some(Load::default()), forecast::of_analysis(due.target.oid, true));
     let reason = "Its statistics are behind its partitions or children.".into();
-    Some(Prospect { action: "analyze".into(), load: Some(load), reason, ..Prospect::default() })
+    Some(Prospect { action: "analyze".into(), vacuum, analysis, reason, ..Prospect::default() })
 }
 
 fn of_heap(context: &Context, due: &Due, memory: &Memory) -> Option<Prospect> {
@@ -68,13 +67,12 @@ fn of_heap(context: &Context, due: &Due, memory: &Memory) -> Option<Prospect> {
         Vec::from_iter(steps.into_iter().filter_map(|(is_taken, step)| is_taken.then_some(step)));
 
     let options = Options { first_block: memory.next_block().unwrap_or(0), ..request.options };
-    let mut load = match is_due {
+    let vacuum = match is_due {
         true => quietly(|| forecast::of_vacuum(target, &options, &past, SAMPLING)),
         false => Some(Load::default()),
     };
-    load.iter_mut()
-        .filter(|_| analyzes)
-        .for_each(|load| forecast::add_analysis(load, target.oid, false));
+    let analysis =
+        if analyzes { forecast::of_analysis(target.oid, false) } else { Load::default() };
     // The advice comes from another sample, and does not know of a run that is half done.
     let why = match (is_due, advice.strategy.is_some()) {
         (true, false) if memory.next_block().is_some() => "Its last run did not reach the end.",
@@ -90,7 +88,8 @@ fn of_heap(context: &Context, due: &Due, memory: &Memory) -> Option<Prospect> {
     (!steps.is_empty()).then(|| Prospect {
         action: steps.join(", "),
         removable_bytes: advice.work.as_ref().map(|work| work.removable_bytes),
-        load,
+        vacuum,
+        analysis,
         reason: Vec::from_iter(sentences.into_iter().flatten()).join(" "),
         blocked_by: advice.blocked_by.clone(),
     })

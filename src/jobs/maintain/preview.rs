@@ -144,11 +144,12 @@ impl Preview {
         let (mut spent_ms, budget) = (0.0, orders.budget().time);
         let row = |table: usize| {
             let (claim, prospect) = &mut found[table];
-            let Prospect { action, removable_bytes, load, mut blocked_by, mut reason } =
+            let Prospect { action, removable_bytes, vacuum, analysis, mut blocked_by, mut reason } =
                 prospect.take()?;
             let (database, due) = (&pool.databases[claim.database], &dues[table]);
             let earlier = last_run(database, due.target.oid);
-            let ms_among = |jobs| load.map(|load| duration_ms(load, orders, earlier, jobs));
+            let ms_among =
+                |jobs| vacuum.map(|it| duration_ms([it, analysis], orders, earlier, jobs));
             let ms = ms_among(1);
             spent_ms += ms_among(jobs).unwrap_or(0.0);
             let ends_ms = ms.unwrap_or(0.0).max(spent_ms);
@@ -161,8 +162,8 @@ impl Preview {
                 relation: Some(due.names.0.clone()),
                 action,
                 removable_bytes,
-                pages_to_read: load.map(|load| load.pages.round() as u64),
-                wal_bytes: load.map(|load| load.wal_bytes.round() as u64),
+                pages_to_read: vacuum.map(|it| (it.pages + analysis.pages).round() as u64),
+                wal_bytes: vacuum.map(|it| (it.wal_bytes + analysis.wal_bytes).round() as u64),
                 duration: ms.map(|ms| format!("{:.3} seconds", ms / 1e3)),
                 blocked_by,
                 reason,
@@ -187,13 +188,17 @@ fn last_run(database: &Database, oid: Oid) -> Option<(Load, f64)> {
 }
 
 /// What it adds to the time of so many jobs, which work side by side and share the throttle.
-fn duration_ms(load: Load, orders: &Orders, last_run: Option<(Load, f64)>, jobs: u32) -> f64 {
+fn duration_ms(steps: [Load; 2], orders: &Orders, last_run: Option<(Load, f64)>, jobs: u32) -> f64 {
     let options = &orders.request.options;
-    let (buffer_hits, buffer_reads) = (load.hits as u64, load.reads as u64);
-    let usage =
-        Usage { buffer_hits, buffer_reads, buffer_dirtied: load.dirtied as u64, wal_bytes: 0 };
-    let work_ms = last_run.map_or_else(|| load.work_ms(), |earlier| load.work_ms_after(earlier));
-    let throttled_ms =
-        work_ms / f64::from(jobs) + options.rate(&Server::now()).ms_for(usage.cost());
-    throttled_ms.max(options.wal_limits.ms_for(load.wal_bytes as usize))
+    let other_ms = steps.iter().map(|load| load.other_ms).sum();
+    let slowness = last_run.map_or(1.0, |(load, ms)| Load { other_ms, ..load }.slowness(ms));
+    let ms = |load: Load| {
+        let (buffer_hits, buffer_reads) = (load.hits as u64, load.reads as u64);
+        let usage =
+            Usage { buffer_hits, buffer_reads, buffer_dirtied: load.dirtied as u64, wal_bytes: 0 };
+        let work_ms = load.work_ms() * slowness / f64::from(jobs);
+        let throttled_ms = work_ms + options.rate(&Server::now()).ms_for(usage.cost());
+        throttled_ms.max(options.wal_limits.ms_for(load.wal_bytes as usize))
+    };
+    steps.into_iter().map(ms).sum()
 }

@@ -173,7 +173,8 @@ pub struct Prospect {
     pub action: String,
     pub removable_bytes: Option<u64>,
     /// `None` if its pages cannot be read.
-    pub load: Option<Load>,
+    pub vacuum: Option<Load>,
+    pub analysis: Load,
     pub blocked_by: Option<String>,
     pub reason: String,
 }
