@@ -18,7 +18,7 @@ deb: ## Build a Debian package in dist/
 	@scripts/deb
 
 ##Trying and testing: PG=15|16|17|18|15-assert|18-assert names a private server, set up on first use
-demo: ## Vacuum, purge and shrink tables in a throwaway cluster
+demo: ## Vacuum and shrink tables, and watch the launcher, in a throwaway cluster
 	@scripts/demo
 setup: ## Only install what is missing, so that plain `cargo pgrx test` works
 	@scripts/setup "$${PG:-15}"

@@ -84,6 +84,9 @@ fn every_example_runs() {
             if example.contains("vacuum_ext.start(") {
                 db.run("SELECT vacuum_ext.stop()");
             }
+            if example.starts_with("DROP EXTENSION") {
+                db.run("CREATE EXTENSION vacuum_ext");
+            }
             ran += 1;
         }
     }

@@ -35,7 +35,32 @@ SELECT relation, pg_size_pretty(bytes) AS size, wasted_percent, remedy FROM vacu
 CALL vacuum_ext.shrink('orders');
 SELECT relation, pg_size_pretty(bytes) AS size, wasted_percent, remedy FROM vacuum_ext.bloat('orders');
 
-\echo '== The nightly job, and what an alert would look at'
-CALL vacuum_ext.maintain(databases => '{*}', time_budget => '1 minute');
-SELECT outcome, tables_due, tables_done, tables_left FROM vacuum_ext.job_history;
+\echo '== What the nightly job would do, and the job itself'
+DELETE FROM events WHERE id % 10 = 0;
+SELECT relation, action, pg_size_pretty(wal_bytes) AS wal, duration FROM vacuum_ext.preview(tables => '{public.*}');
+CALL vacuum_ext.maintain(name => 'nightly', tables => '{public.*}', time_budget => '1 minute');
+SELECT outcome, tables_done, pg_size_pretty(wal_bytes) AS wal, date_trunc('ms', finished_at) - date_trunc('ms', started_at) AS took
+FROM vacuum_ext.job_history;
+
+\echo '== The launcher keeps a queue clean'
+CREATE TABLE queue (id bigserial PRIMARY KEY, payload char(200));
+SELECT vacuum_ext.start();
+\set ECHO none
+\echo 'Each second 10,000 jobs come and go. Without a vacuum, that would add 2 MB.'
+\pset tuples_only on
+\pset format unaligned
+SELECT step FROM generate_series(1, 10), unnest(ARRAY[
+    $$INSERT INTO queue (payload) SELECT '' FROM generate_series(1, 10000)$$,
+    $$DELETE FROM queue$$,
+    $$DO 'BEGIN PERFORM pg_stat_force_next_flush(); END'$$,
+    $$DO 'BEGIN PERFORM pg_sleep(1); END'$$,
+    $$SELECT format('The queue takes %s. The launcher has vacuumed it %s times, and autovacuum %s.',
+          pg_size_pretty(pg_relation_size(relid)), vacuum_count, autovacuum_count)
+      FROM pg_stat_user_tables WHERE relname = 'queue'$$]) step \gexec
+\pset tuples_only off
+\pset format aligned
+\echo
+
+\set ECHO queries
+\echo '== What an alert would look at'
 SELECT severity, check_name, database, subject, problem FROM vacuum_ext.health();
