@@ -27,11 +27,11 @@ section_preview() {
     local name arguments
     arguments="databases => '{run}', tables => '{t}', time_budget => '2 hours', cost_delay_ms => 2, cost_limit => 1000"
     begin_section preview "\"core\" is the preview, and \"ours\" the job; the tables have a quarter of their rows"
-    for name in "${workloads[@]}"; do use_template "$name" "$(scaled $((workload_rows[$name] / 4)))"; done
+    for name in "${workloads[@]}"; do use_template "$name" "$(scaled $((${workload_rows[$name]} / 4)))"; done
     restart durable
     sql 'CREATE EXTENSION vacuum_ext'
     for name in "${workloads[@]}"; do
-        use_template "$name" "$(scaled $((workload_rows[$name] / 4)))"
+        use_template "$name" "$(scaled $((${workload_rows[$name]} / 4)))"
         quietly sql 'SELECT vacuum_ext.reset_history()'
         record_forecast "$name" "$arguments, max_wal_rate => '32MB'" 0.5..2
         record_forecast "$name, with a history" "$arguments, max_wal_rate => '32MB'" 0.7..1.3
