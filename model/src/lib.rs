@@ -4,6 +4,7 @@ pub mod gin;
 pub mod holes;
 pub mod inspect;
 pub mod layout;
+pub mod outcome;
 pub mod pattern;
 pub mod policy;
 pub mod schedule;

@@ -7,7 +7,7 @@ use crate::jobs::table::vacuum_table;
 use crate::pg::runtime::error::{Code, Error};
 use crate::pg::runtime::transaction::{Permit, Transactions};
 use crate::pg::sql::call::{Call, sql_function};
-use model::schedule::outcome::Outcome;
+use model::outcome::Outcome;
 
 sql_function!("vacuum_ext_vacuum", vacuum);
 sql_function!("vacuum_ext_run", run);

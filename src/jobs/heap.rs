@@ -25,9 +25,9 @@ use crate::pg::stats::progress::Progress;
 use crate::pg::stats::{self, aging};
 use crate::pg::storage::buffer::Ring;
 use crate::pg::storage::relation::{Relation, Unavailable};
+use model::outcome::Outcome;
 use model::policy::fresh::Visit;
 use model::policy::memory::{Memory, WideHorizon};
-use model::schedule::outcome::Outcome;
 use std::time::{Duration, Instant};
 
 pub const TOO_LATE: &str = "The time budget ran out before its turn.";

@@ -15,7 +15,7 @@ use crate::pg::runtime::memory::in_scratch_memory;
 use crate::pg::runtime::transaction::{Permit, Transactions};
 use crate::pg::stats::progress::Numbered;
 use crate::pg::stats::relstats;
-use model::schedule::outcome::Outcome;
+use model::outcome::Outcome;
 use std::collections::HashMap;
 
 const MANY_PARTITIONS: usize = 100;

@@ -2,16 +2,15 @@
 //!
 //! A list is its first TID, a count of bytes, and then the gaps between TIDs in base 128.
 
-use super::page::{GinPage, SPECIAL_AT, block_at};
+use super::page::{GinPage, SPECIAL_AT};
+use super::tid::{OFFSET_BITS, Tid, block_at};
 use crate::Block;
 use crate::layout::dead_set::DeadSet;
-use crate::layout::offsets::Offset;
 use crate::layout::page::{
     Bytes, HEADER_SIZE, ITEM_SIZE, Item, Malformed, PAGE_SIZE, UPPER_AT, u16_at,
 };
 
 pub const LIST_HEADER: usize = 8;
-const OFFSET_BITS: u32 = 11;
 const MOST_GAP_BYTES: u32 = 7;
 
 /// An entry's header has a count of TIDs where others have an offset. This one leads to a tree.
@@ -25,30 +24,6 @@ pub const DROP_LIST: u8 = 1;
 pub const REPLACE_LIST: u8 = 3;
 
 const OVERRUN: Malformed = Malformed("a list of TIDs is longer than its place");
-
-/// A block and an offset, as the number that the gaps count in.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Tid(pub(super) u64);
-
-impl Tid {
-    pub const MAX: Self = Self(u64::MAX);
-
-    pub fn new(block: Block, offset: Offset) -> Self {
-        Self((u64::from(block) << OFFSET_BITS) + u64::from(offset))
-    }
-
-    pub(super) fn at(bytes: &[u8], at: usize) -> Self {
-        Self::new(block_at(bytes, at), u16_at(bytes, at + 4))
-    }
-
-    pub(super) fn block(self) -> Block {
-        (self.0 >> OFFSET_BITS) as Block
-    }
-
-    pub(super) fn offset(self) -> Offset {
-        (self.0 % (1 << OFFSET_BITS)) as Offset
-    }
-}
 
 /// Appends the list of these TIDs, of which there is at least one.
 pub(super) fn encode(tids: &[Tid], out: &mut Vec<u8>) {

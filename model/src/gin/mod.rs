@@ -3,6 +3,7 @@
 pub mod lists;
 pub mod outline;
 pub mod page;
+pub mod tid;
 pub mod trail;
 
 #[cfg(test)]

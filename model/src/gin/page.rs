@@ -1,6 +1,6 @@
 //! What a page of a GIN index is, and where it leads. Only the format of 9.4 and later is read.
 
-use super::lists::Tid;
+use super::tid::{Tid, block_at};
 use crate::Block;
 use crate::layout::page::{HEADER_SIZE, LOWER_AT, Malformed, PAGE_SIZE, Page, u16_at, u32_at};
 
@@ -34,10 +34,6 @@ pub enum Kind {
 
 #[derive(Clone, Copy)]
 pub struct GinPage<'a>(pub Page<'a>);
-
-pub(super) fn block_at(bytes: &[u8], at: usize) -> Block {
-    u32::from(u16_at(bytes, at)) << 16 | u32::from(u16_at(bytes, at + 2))
-}
 
 impl<'a> GinPage<'a> {
     pub fn has_flag(self, flags: u16) -> bool {

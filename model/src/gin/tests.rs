@@ -1,6 +1,7 @@
-use super::lists::{Sieve, Tid, encode};
+use super::lists::{Sieve, encode};
 use super::outline::Outline;
-use super::page::{COMPRESSED, CONTENT_AT, DATA, GinPage, LEAF, block_at};
+use super::page::{COMPRESSED, CONTENT_AT, DATA, GinPage, LEAF};
+use super::tid::{Tid, block_at};
 use super::trail::{Link, Trail};
 use crate::Block;
 use crate::layout::dead_set::{DeadSet, Extent};

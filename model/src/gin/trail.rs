@@ -2,7 +2,7 @@
 //!
 //! A downlink says where to jump to. Only the bounds of the leaves themselves say what is done.
 
-use super::lists::Tid;
+use super::tid::Tid;
 use crate::Block;
 use crate::layout::dead_set::DeadSet;
 

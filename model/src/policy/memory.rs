@@ -7,7 +7,7 @@ use super::settling::Settling;
 use crate::Block;
 use crate::inspect::bloat::waste::Stuck;
 use crate::layout::xid::{Horizon, Mxid, Xid};
-use crate::schedule::outcome::Outcome;
+use crate::outcome::Outcome;
 use serde::{Deserialize, Serialize};
 
 /// Changes when a field changes its meaning. Fields may be added without that: unknown ones are

@@ -1,23 +1,7 @@
 //! How the work on a table has ended, and what the table still needs.
 
+use crate::outcome::Outcome;
 use serde::{Deserialize, Serialize};
-
-/// The column `outcome` of a report and of `history`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Outcome {
-    #[default]
-    Done,
-    OutOfTime,
-    Yielded,
-    /// By a lock, a pin, or an autovacuum that is left alone.
-    Locked,
-    Blocked,
-    NotReached,
-    /// Only `shrink` ends so.
-    HeldBack,
-    Failed,
-}
 
 /// What a table still needs of the job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]

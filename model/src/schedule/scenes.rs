@@ -1,10 +1,11 @@
 //! Sequences of events that the simulator's worlds do not bring.
 
 use super::budget::Budget;
-use super::outcome::{Hold, Need, Outcome, Turned};
+use super::outcome::{Hold, Need, Turned};
 use super::scheduler::{Action, Event, Next, Scheduler};
 use super::state::{Access, Claim, Outline};
 use super::waits::Waits;
+use crate::outcome::Outcome;
 use std::time::Duration;
 
 const START: Duration = Duration::ZERO;

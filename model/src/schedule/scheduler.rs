@@ -6,9 +6,10 @@
 
 use super::budget::Budget;
 use super::order;
-use super::outcome::{Hold, Need, Outcome, Turned};
+use super::outcome::{Hold, Need, Turned};
 use super::state::{Access, Claim, Database, Outline, State, Table};
 use super::waits::{Key, Service};
+use crate::outcome::Outcome;
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::time::Duration;

@@ -8,7 +8,7 @@ use crate::jobs::maintain::task::Reply;
 use crate::pg::Oid;
 use crate::pg::process::background::launcher::Listed;
 use crate::pg::process::background::leader::Post;
-use model::schedule::outcome::Outcome;
+use model::outcome::Outcome;
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::time::Duration;

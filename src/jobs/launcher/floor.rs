@@ -7,10 +7,11 @@ use crate::pg::Oid;
 use crate::pg::catalog::Target;
 use crate::pg::runtime::text;
 use crate::pg::stats::counts;
+use model::outcome::Outcome;
 use model::policy::memory::Memory;
 use model::schedule::launcher::heap::{Counts, Ended, Limits, Moment, Reindex};
 use model::schedule::launcher::rota::{Action, Event, Key, Pulse, Rota};
-use model::schedule::outcome::{Need, Outcome};
+use model::schedule::outcome::Need;
 use model::schedule::scheduler::Turn;
 use std::collections::{BTreeMap, HashMap};
 

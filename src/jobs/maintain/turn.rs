@@ -26,10 +26,11 @@ use crate::pg::sql::store;
 use crate::pg::stats::{aging, counts};
 use crate::pg::storage::buffer::pinned_blocks;
 use crate::pg::storage::relation::Relation;
+use model::outcome::Outcome;
 use model::policy::memory::Memory;
 use model::policy::staleness::NOTABLE_BUFFERS;
 use model::policy::strategy::Strategy;
-use model::schedule::outcome::{Need, Outcome, Turned, Vacuumed};
+use model::schedule::outcome::{Need, Turned, Vacuumed};
 use model::schedule::scheduler::Turn;
 use std::time::Instant;
 

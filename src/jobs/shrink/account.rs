@@ -8,7 +8,7 @@ use crate::pg::process::watch::Stop;
 use crate::pg::runtime::error::{Code, Error};
 use crate::pg::stats::progress::Phase;
 use model::layout::page::PAGE_SIZE;
-use model::schedule::outcome::Outcome;
+use model::outcome::Outcome;
 
 /// Why the work on a heap has ended early, as a clause.
 #[derive(Clone, Debug)]

@@ -27,8 +27,8 @@ use model::Block;
 use model::holes::Holes;
 use model::inspect::bloat::waste::{Bar, Stuck};
 use model::inspect::sample::Sampling;
+use model::outcome::Outcome;
 use model::policy::strategy::{IndexCleanup, Strategy};
-use model::schedule::outcome::Outcome;
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 

@@ -21,7 +21,7 @@ use crate::pg::sql::views;
 use crate::pg::stats::progress::{Backdrop, Phase};
 use model::inspect::bloat::waste::{self, Bar};
 use model::inspect::sample::Sampling;
-use model::schedule::outcome::Outcome;
+use model::outcome::Outcome;
 use serde::Deserialize;
 use std::cell::LazyCell;
 use std::time::Duration;

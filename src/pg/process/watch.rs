@@ -13,7 +13,7 @@ use crate::pg::catalog::Class;
 use crate::pg::runtime::error::{Code, Error};
 use crate::pg::runtime::{ffi, inject, transaction};
 use crate::pg::{Oid, check_for_interrupts};
-use model::schedule::outcome::Outcome;
+use model::outcome::Outcome;
 use once_cell::sync::Lazy;
 use pgrx::pg_sys;
 use std::ffi::c_int;

@@ -1,9 +1,10 @@
 //! One job in a world: the scheduler's actions, as workers would carry them out there.
 
 use super::world::{FORCED_AGE, HOUR, OLD_AGE, Pass, Trouble, World};
+use crate::outcome::Outcome;
 use crate::schedule::autovacuum::Rival;
 use crate::schedule::budget::Budget;
-use crate::schedule::outcome::{Hold, Need, Outcome, Turned, Vacuumed};
+use crate::schedule::outcome::{Hold, Need, Turned, Vacuumed};
 use crate::schedule::scheduler::{Action, Event, Next, Scheduler, Turn};
 use crate::schedule::state::{Claim, Outline};
 use crate::schedule::waits::{Service, Waits};

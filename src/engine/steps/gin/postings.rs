@@ -6,8 +6,8 @@ use crate::pg::runtime::inject;
 use crate::pg::storage::buffer::{Pinned, ReadWrite};
 use crate::pg::storage::reader::Reader;
 use model::Block;
-use model::gin::lists::Tid;
 use model::gin::page::{GinPage, Kind};
+use model::gin::tid::Tid;
 use model::gin::trail::Link;
 
 /// Nobody can use a key while its leaves are deleted, so that is done for this many at a time.
