@@ -122,6 +122,11 @@ impl Blocker {
         Xid(self.shared).precedes(xid)
     }
 
+    /// Of an ordinary table in this database.
+    pub fn holds_rows_before(&self, xid: Xid) -> bool {
+        self.tables.is_some_and(|held| Xid(held).precedes(xid))
+    }
+
     /// A standby tells its horizon only now and then, so it may hold nothing any more.
     pub fn is_feedback(&self) -> bool {
         self.kind == "standby" || self.detail.as_deref() == Some("physical, active")

@@ -31,7 +31,8 @@ pub fn kind(page: Page, survey: &Survey, free: usize, fillfactor: u32) -> Kind {
         || Tuple::at(page, first).is_ok_and(|it| it.xact_fields().unfrozen_xmin().is_none());
     let has_garbage = survey.needs_pruning() || !survey.stubs.is_empty();
     let reserve = PAGE_SIZE * (100 - fillfactor.min(100) as usize) / 100;
-    if is_thawed || has_garbage || found.next_prunable.is_normal() || found.odd {
+    // A row lock needs the server's routine, whose record on 18 makes replay wait for every pin.
+    if is_thawed || has_garbage || found.has_xmax || found.next_prunable.is_normal() || found.odd {
         Kind::Changed
     } else if free >= reserve + 2 * page.tuple_bytes() / found.tuples.max(1) as usize {
         Kind::Filling

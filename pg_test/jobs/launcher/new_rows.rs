@@ -133,6 +133,19 @@ fn it_waits_while_a_standby_gives_no_feedback_or_the_setting_is_off() {
 }
 
 #[test]
+fn pages_with_row_locks_are_left_to_a_vacuum() {
+    let (_cluster, db) = with_logs(&[], &["locked", "log"]);
+    let holder = db.old_snapshot();
+    append(&db, "locked");
+    db.run("SELECT count(*) FROM (SELECT FROM locked FOR KEY SHARE) its");
+    append(&db, "log");
+    holder.run("COMMIT");
+    wait_for_frozen(&db, "log", 200);
+    db.run("SELECT pg_sleep(3)");
+    assert_eq!(frozen_rows(&db, "locked"), 0);
+}
+
+#[test]
 fn feedback_through_a_slot_counts() {
     let (cluster, db) = with_logs(&[], &["log"]);
     db.run("SELECT pg_create_physical_replication_slot('s')");

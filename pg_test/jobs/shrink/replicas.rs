@@ -43,6 +43,42 @@ fn an_old_snapshot_on_a_standby_keeps_its_rows_or_conflicts() {
 }
 
 #[test]
+fn a_standbys_old_snapshot_never_meets_a_rebuilt_index() {
+    const ROWS: &str = "CREATE TABLE t AS SELECT generate_series(1, 40000) id;
+        CREATE INDEX t_id ON t (id) WITH (fillfactor = 10); ALTER INDEX t_id RESET (fillfactor); VACUUM FREEZE t";
+    for feedback in ["off", "on"] {
+        let (primary, db) = start(&[], &[ROWS]);
+        let standby = primary.standby(&[
+            "max_standby_streaming_delay = -1",
+            "wal_receiver_status_interval = 1",
+            &format!("hot_standby_feedback = {feedback}"),
+        ]);
+        standby.catch_up(&primary);
+        let (replica, watcher) = (standby.connect(), db.another());
+        let pause = db.pause_at("shrink_rebuild");
+        let run = db.spawn("CALL vacuum_ext.shrink('t')");
+        pause.reached();
+        let old = replica.old_snapshot();
+        watcher.run("DELETE FROM t WHERE id <= 10");
+        if feedback == "on" {
+            watcher.wait_until("SELECT backend_xmin IS NOT NULL FROM pg_stat_replication");
+        }
+        pause.release();
+        watcher.wait_until("SELECT coalesce(bool_and(indisready), false) FROM pg_index WHERE indrelid = 't'::regclass");
+        watcher.run("SELECT pg_sleep(2)");
+        watcher.flush_wal();
+        let is_stalled = "SELECT count(*) > 0 FROM pg_stat_activity WHERE wait_event = 'RecoveryConflictSnapshot'";
+        replica.wait_until(&format!("SELECT ({is_stalled}) = ('{feedback}' = 'off')"));
+        old.run("SET LOCAL enable_seqscan = off");
+        assert_eq!(old.int("SELECT count(*) FROM t WHERE id <= 20"), 20);
+        old.run("COMMIT");
+        run.rows();
+        standby.catch_up(&primary);
+        assert!(replica.pages("t_id") < 150);
+    }
+}
+
+#[test]
 fn it_pauses_for_a_standby_that_falls_behind() {
     let (primary, db) = start(&[], &[SPARSE, "VACUUM FREEZE t"]);
     let (standby, watcher) = (primary.standby(&[]), db.another());

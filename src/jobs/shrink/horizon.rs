@@ -3,7 +3,7 @@
 use super::account::Halt;
 use super::work::{TRANSACTIONS, Work, patience};
 use crate::inspect::advice::Holder;
-use crate::inspect::blockers;
+use crate::inspect::blockers::{self, Blocker};
 use crate::pg::catalog::Class;
 use crate::pg::heap::Heap;
 use crate::pg::heap::moving::transaction::flush_commits;
@@ -11,6 +11,7 @@ use crate::pg::process::lock::{Lock, Wait};
 use crate::pg::process::throttle::Awaiting;
 use crate::pg::runtime::transaction::attempt;
 use crate::pg::runtime::{inject, settings};
+use crate::pg::sql::store::widen;
 use crate::pg::stats::aging;
 use crate::pg::storage::relation::Relation;
 use model::layout::xid::Xid;
@@ -63,4 +64,27 @@ pub fn wait(work: &Work, outlasted: &mut Outlasted) -> Result<(), Halt> {
         inject::point("shrink_horizon", 0);
         work.sleep(rest, Awaiting::Neighbour)?;
     }
+}
+
+/// A new index lacks the rows that were deleted before `next`, and the server's wait for older
+/// snapshots leaves out a standby's. Those with feedback get time to end, and any other a conflict.
+pub fn leave_standbys_behind(work: &Work, next: Xid, longest: Duration) -> Result<(), Halt> {
+    /// Replay misses a snapshot that is imported while it waits, until the next record.
+    const RECORDS: u64 = 8;
+    let started = Instant::now();
+    let find = || {
+        let is_older = |it: &Blocker| it.is_feedback() && it.holds_rows_before(next);
+        blockers::of_cleanup().into_iter().find(is_older)
+    };
+    while let Some(standby) = TRANSACTIONS.each(|| attempt(find)).unwrap_or_else(|it| it.raise()) {
+        if started.elapsed() >= longest.max(settings::feedback_interval() * 2) {
+            let why =
+                format!("an index was not replaced, as {} has an old snapshot", standby.name());
+            return Err(Halt::HeldBack(why));
+        }
+        work.sleep((started.elapsed() / 10).clamp(POLL, LONGEST_POLL), Awaiting::Neighbour)?;
+    }
+    let newest = (1..).map(|back| Xid(next.0.wrapping_sub(back))).find(|it| it.is_normal());
+    let newest = widen(newest.expect("only three XIDs are special"));
+    work.turn_within(Wait::No, |open| open.heap.announce_removal(newest, RECORDS))
 }

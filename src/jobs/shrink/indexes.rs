@@ -1,6 +1,7 @@
 //! Rebuilds a heap's wasteful indexes, and drops what a stopped rebuild has left.
 
 use super::account::Halt;
+use super::horizon;
 use super::queue::{self, Queue};
 use super::truncate::{exclusively, refused};
 use super::work::{TRANSACTIONS, Work, patience};
@@ -24,6 +25,7 @@ use crate::pg::sql::{store, views};
 use crate::pg::stats::progress::{BuildPhase, Phase};
 use model::inspect::bloat::waste::Bar;
 use model::inspect::sample::Sampling;
+use model::layout::xid::Xid;
 use serde::Deserialize;
 use std::cell::LazyCell;
 use std::time::{Duration, Instant};
@@ -158,9 +160,14 @@ fn replace(work: &mut Work, index: &Class) -> Result<(), Halt> {
     wait(BuildPhase::AwaitWriters, &|| rebuild.await_holders(Excluding::Writers));
     scan(BuildPhase::Build, &mut || rebuild.build());
     wait(BuildPhase::AwaitWritersAgain, &|| rebuild.await_holders(Excluding::Writers));
-    let mut oldest = 0;
-    scan(BuildPhase::Complete, &mut || oldest = rebuild.complete());
+    let (mut oldest, mut next) = (0, 0);
+    scan(BuildPhase::Complete, &mut || (oldest, next) = rebuild.complete());
     wait(BuildPhase::AwaitSnapshots, &|| rebuild.await_snapshots(oldest));
+    horizon::leave_standbys_behind(
+        work,
+        Xid(next),
+        patience(TO_SWAP.patience).max(started.elapsed()),
+    )?;
     inject::point("shrink_swap", 0);
     swap(work, &rebuild)?;
     work.account.rebuilt.push(index.name.clone());

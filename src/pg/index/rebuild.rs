@@ -84,15 +84,15 @@ impl Rebuild {
         self.set_unique(self.new, false);
     }
 
-    /// Adds the rows that came during the build. Returns the snapshots' limit for `await_snapshots`.
-    pub fn complete(&self) -> u32 {
+    /// Adds the rows that came during the build. Returns the `xmin` and `xmax` of its snapshot.
+    pub fn complete(&self) -> (u32, u32) {
         // SAFETY: we hold the locks, and every writer maintains the index.
         unsafe {
             let snapshot = pg_sys::RegisterSnapshot(pg_sys::GetActiveSnapshot());
             pg_sys::validate_index(self.heap.oid, self.new, snapshot);
-            let oldest = (*snapshot).xmin.into();
+            let bounds = ((*snapshot).xmin.into(), (*snapshot).xmax.into());
             pg_sys::UnregisterSnapshot(snapshot);
-            oldest
+            bounds
         }
     }
 
