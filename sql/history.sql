@@ -118,8 +118,9 @@ SELECT h.run_id, h.started_at, h.relation, h.outcome, h.strategy, h.workers, h.p
     CASE WHEN is_here THEN pg_catalog.current_database()::text ELSE h.database END AS database
 FROM vacuum_ext.history_rows h
 CROSS JOIN LATERAL (SELECT h.datid OPERATOR(pg_catalog.=) 0) AS its (is_here)
-LEFT JOIN pg_catalog.pg_class c ON is_here AND c.oid OPERATOR(pg_catalog.=) h.right_on
--- Citus hides its shards in pg_class.
+-- Citus hides its shards from each query level that reads pg_class.
+LEFT JOIN (SELECT oid, relowner, relisshared FROM pg_catalog.pg_class) c
+    ON is_here AND c.oid OPERATOR(pg_catalog.=) h.right_on
 CROSS JOIN LATERAL (SELECT coalesce(c.relowner, (
     SELECT s.refobjid FROM pg_catalog.pg_shdepend s
     JOIN pg_catalog.pg_database d ON d.oid OPERATOR(pg_catalog.=) s.dbid
