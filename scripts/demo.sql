@@ -49,14 +49,15 @@ SELECT vacuum_ext.start();
 \echo 'Each second 10,000 jobs come and go. Without a vacuum, that would add 2 MB.'
 \pset tuples_only on
 \pset format unaligned
-SELECT step FROM generate_series(1, 10), unnest(ARRAY[
+SELECT step FROM generate_series(1, 10) round, unnest(ARRAY[
     $$INSERT INTO queue (payload) SELECT '' FROM generate_series(1, 10000)$$,
     $$DELETE FROM queue$$,
     $$DO 'BEGIN PERFORM pg_stat_force_next_flush(); END'$$,
     $$DO 'BEGIN PERFORM pg_sleep(1); END'$$,
-    $$SELECT format('The queue takes %s. The launcher has vacuumed it %s times, and autovacuum %s.',
+    $$SELECT format('The queue takes %s. Vacuums by the launcher: %s, by autovacuum: %s.',
           pg_size_pretty(pg_relation_size(relid)), vacuum_count, autovacuum_count)
-      FROM pg_stat_user_tables WHERE relname = 'queue'$$]) step \gexec
+      FROM pg_stat_user_tables WHERE relname = 'queue'$$]) WITH ORDINALITY AS steps (step, place)
+ORDER BY round, place \gexec
 \pset tuples_only off
 \pset format aligned
 \echo
