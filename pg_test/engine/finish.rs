@@ -136,18 +136,21 @@ fn a_standby_can_read_one_partition_while_the_next_is_scanned() {
 }
 
 #[test]
-fn a_standby_can_read_a_table_that_run_has_truncated_while_the_caller_lingers() {
-    let (primary, db) = with_empty_tail(&[]);
-    let (standby, other) = (primary.stock_standby(&[]), primary.connect());
-    other.run("SELECT pg_advisory_lock(1)");
-    let run = db.spawn("DO $$ BEGIN CALL vacuum_ext.run('t'); PERFORM pg_advisory_lock(1); END $$");
-    other.wait_until_blocked(&db);
-    standby.catch_up(&primary);
-    let reader = standby.connect();
-    reader.run("BEGIN; LOCK t IN ACCESS SHARE MODE NOWAIT");
-    assert_eq!(reader.pages("t"), 100);
-    other.run("SELECT pg_advisory_unlock(1)");
-    run.rows();
+fn a_standby_can_read_a_truncated_table_while_the_caller_lingers() {
+    for call in ["CALL vacuum_ext.run('t')", "PERFORM vacuum_ext.vacuum('t')"] {
+        let (primary, db) = with_empty_tail(&[]);
+        let (standby, other) = (primary.stock_standby(&[]), primary.connect());
+        other.run("SELECT pg_advisory_lock(1)");
+        let run = db.spawn(&format!("DO $$ BEGIN {call}; PERFORM pg_advisory_lock(1); END $$"));
+        other.wait_until_blocked(&db);
+        standby.catch_up(&primary);
+        let reader = standby.connect();
+        reader.run("BEGIN; LOCK t IN ACCESS SHARE MODE NOWAIT");
+        assert_eq!(reader.pages("t"), 100);
+        other.run("SELECT pg_advisory_unlock(1)");
+        run.rows();
+        assert_eq!(other.class("t", "relpages"), "100");
+    }
 }
 
 /// A table whose oldest XID is on its last pages only. Returns that XID.

@@ -245,8 +245,8 @@ fn open_indexes(heap: &Heap, options: &Options) -> Result<Option<Vec<Index>>, St
     }
 }
 
-/// Does the truncation that `vacuum` left. A standby holds the exclusive lock until our
-/// transaction ends, so in the caller's transaction this comes last.
+/// Does the truncation that `vacuum` left. In the caller's transaction this comes last: if the
+/// server lists its locks for the standbys meanwhile, they hold this one until that transaction ends.
 pub fn truncate(target: Target, options: &Options, report: &mut Report) {
     match open(target, || Wait::No).and_then(|open| open.map(VacuumHeap::new).transpose()) {
         Ok(Some(heap)) => truncate_open(&heap, options, report),

@@ -10,6 +10,7 @@ use crate::pg::process::server::Server;
 use crate::pg::process::throttle::{Awaiting, nap};
 use crate::pg::process::watch::Watch;
 use crate::pg::runtime::inject;
+use crate::pg::runtime::transaction::releasing_standbys;
 use crate::pg::stats::progress::{Phase, Progress};
 use crate::pg::stats::relstats;
 use crate::pg::storage::buffer::{Pinned, Ring};
@@ -65,6 +66,21 @@ impl Truncation {
         }
         let progress = Progress::start(heap.oid());
         progress.phase(Phase::Truncate);
+        let cut = || self.cut(heap, options);
+        // The caller's transaction may go on for long.
+        let truncated = if options.owns_transaction { cut() } else { releasing_standbys(cut) };
+        if truncated.pages > 0 {
+            // Finish has just counted the rows, and none was on the pages that have gone.
+            let pages = self.pages - truncated.pages;
+            let size = Size { pages, ..heap.recorded_size() };
+            let map = visibility_map::count(heap, 0..pages);
+            let statistics = Statistics { size, map, has_index: None, horizon: None };
+            relstats::write(heap, &statistics, options.lock_wait);
+        }
+        truncated
+    }
+
+    fn cut(self, heap: &VacuumHeap, options: &Options) -> Truncated {
         let watch = Watch::start(options.deadline, options.yield_to_locks, &heap.class, []);
         let ring = Ring::new(options.ring_share_kb(&Server::now(), 1));
         let (mut pages, mut was_refused) = (self.pages, false);
@@ -88,13 +104,6 @@ impl Truncation {
             if !gave_way {
                 break;
             }
-        }
-        if pages < self.pages {
-            // Finish has just counted the rows, and none was on the pages that have gone.
-            let size = Size { pages, ..heap.recorded_size() };
-            let map = visibility_map::count(heap, 0..pages);
-            let statistics = Statistics { size, map, has_index: None, horizon: None };
-            relstats::write(heap, &statistics, options.lock_wait);
         }
         Truncated { pages: self.pages - pages, was_refused }
     }

@@ -195,9 +195,19 @@ pub fn may_write_in_subtransaction() -> bool {
 /// On a standby the error is raised: inside a subtransaction, a conflict with recovery would end
 /// the connection and not just the statement.
 pub fn attempt<R>(body: impl FnOnce() -> R) -> Result<R, Error> {
-    if is_standby() {
-        return Ok(body());
-    }
+    if is_standby() { Ok(body()) } else { subtransaction(true, body) }
+}
+
+/// For work that no rollback undoes. A standby keeps an exclusive lock until it replays the end of
+/// the transaction, or the abort of the subtransaction that took it.
+pub fn releasing_standbys<R>(body: impl FnOnce() -> R) -> R {
+    let result = subtransaction(false, body).unwrap_or_else(|error| error.raise());
+    // SAFETY: the end of this process's last record. Only what is flushed is sent.
+    unsafe { pg_sys::XLogFlush(pg_sys::XactLastRecEnd) };
+    result
+}
+
+fn subtransaction<R>(is_kept: bool, body: impl FnOnce() -> R) -> Result<R, Error> {
     // SAFETY: the subtransaction ends on both paths, and the caller's memory context and
     // resource owner come back.
     unsafe {
@@ -209,8 +219,8 @@ pub fn attempt<R>(body: impl FnOnce() -> R) -> Result<R, Error> {
         let result = error::catch(body);
         pg_sys::CurrentMemoryContext = memory;
         match result {
-            Ok(_) => pg_sys::ReleaseCurrentSubTransaction(),
-            Err(_) => pg_sys::RollbackAndReleaseCurrentSubTransaction(),
+            Ok(_) if is_kept => pg_sys::ReleaseCurrentSubTransaction(),
+            _ => pg_sys::RollbackAndReleaseCurrentSubTransaction(),
         }
         (pg_sys::CurrentMemoryContext, pg_sys::CurrentResourceOwner) = (memory, owner);
         result
