@@ -73,8 +73,8 @@ impl Floor {
     }
 
     /// Clauses for `reason`.
-    pub fn troubles(&self) -> Vec<String> {
-        let (databases, failed) = (|| self.databases.values(), self.failures());
+    pub fn troubles(&self, failed: usize) -> Vec<String> {
+        let databases = || self.databases.values();
         let failed = (failed > 0)
             .then(|| format!("the last run has failed on {failed} tables, as history says"));
         let patterns = databases()

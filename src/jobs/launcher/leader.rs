@@ -159,8 +159,9 @@ impl Leader {
         }
         self.floor.observe(moment);
         let pressure = self.floor.rota.plan(moment);
-        (self.lacks_slot, self.troubles.of_tables) = (false, self.floor.troubles());
-        self.troubles.has_failures = self.floor.failures() > 0;
+        let failures = self.floor.failures();
+        (self.lacks_slot, self.troubles.of_tables) = (false, self.floor.troubles(failures));
+        self.troubles.has_failures = failures > 0;
         lookout::take_reading(store::clock());
         self.troubles.lacks_counts = !self.settings.tracks_counts;
         if let Some((rate, most)) = self.charter.as_ref().map(|it| it.rates(&self.settings)) {
