@@ -37,7 +37,7 @@ const FUNCTIONS: &str = "_bt_(start_vacuum|end_vacuum|end_vacuum_callback|checkp
     |fsm_(get|get_max|set)_avail|CheckDeadLockAlert|GetCurrentTimestamp|LockHeldByMe|find_all_inheritors|get_partition_ancestors\
     |pq_redirect_to_shm_mq|pq_parse_errornotice\
     |standard_ProcessUtility|RegisterTimeout|enable_timeout_every|disable_timeout|get_timeout_active\
-    |get_timeout_finish_time|err(start|code|context_msg|msg_internal|detail_internal|hint|finish)";
+    |get_timeout_(finish_time|indicator)|err(start|code|context_msg|msg_internal|detail_internal|hint|finish)";
 const TYPES: &str = "BT(VacState|PendingFSM|VacuumPosting|VacuumPostingData|CycleId\
     |PageOpaqueData|MetaPageData|Options)|Brin(Revmap|Tuple)|FormData_pg_inherits|FSMPageData\
     |Gin(State|PageOpaqueData|PostingList)|PostingItem|ginxlogDeletePage\

@@ -3,6 +3,7 @@
 mod busy;
 mod columns;
 mod indexes;
+mod leftovers;
 mod others;
 mod refusals;
 mod remedies;

@@ -1,7 +1,7 @@
 //! `shrink` on either side of logical replication.
 
 use super::{DIGEST, LARGE_VALUES, SHRINK, SPARSE, beside, remedy, start, unfinished, warnings};
-use crate::support::{Cluster, MAJOR, Session};
+use crate::support::{Cluster, MAJOR, Session, skip, wait_for};
 
 const LOGICAL: &[&str] = &["wal_level = logical"];
 
@@ -201,8 +201,13 @@ fn no_move_is_sent_that_a_subscriber_would_refuse() {
 fn a_published_table_that_a_subscriber_must_read_for_each_move_is_refused() {
     let (_cluster, db) = start(LOGICAL, &[&SPARSE.replace(" PRIMARY KEY", "")]);
     db.run("ALTER TABLE t REPLICA IDENTITY FULL; CREATE PUBLICATION p FOR ALL TABLES");
-    assert!(db.refuses(SHRINK, "55000").message.contains("REPLICA IDENTITY FULL and has no key"));
-    db.run("CREATE UNIQUE INDEX ON t ((id + 1))");
+    assert!(
+        db.refuses(SHRINK, "55000")
+            .message
+            .contains("REPLICA IDENTITY FULL and has no primary key")
+    );
+    // By any other index it compares whole rows, and stops at a type without equality.
+    db.run("CREATE UNIQUE INDEX ON t (id)");
     db.refuses(SHRINK, "55000");
     assert!(remedy(&db, "t").starts_with("VACUUM FULL"));
     db.run(&format!("ALTER PUBLICATION p SET (publish = 'insert'); {SHRINK}"));
@@ -238,23 +243,97 @@ fn a_publication_that_forbids_updates_is_refused_and_gets_another_remedy() {
     assert_eq!(db.pages("t"), 60);
 }
 
+const APPLIED: &str = "CREATE TABLE t AS SELECT generate_series(1, 6000) id;
+    CREATE INDEX ids ON t (id) WITH (fillfactor = 10); ALTER INDEX ids RESET (fillfactor);
+    SELECT pg_replication_origin_create('pgl_node')";
+
+/// From 16 on, a worker without a key takes the live index with the lowest OID, valid or not.
 #[test]
 fn no_index_is_replaced_while_an_apply_worker_may_be_using_it() {
-    let script = "CREATE TABLE t AS SELECT generate_series(1, 6000) id;
-        CREATE INDEX ids ON t (id) WITH (fillfactor = 10); ALTER INDEX ids RESET (fillfactor);
-        SELECT pg_replication_origin_create('pgl_node')";
-    let (_cluster, db) = start(&[], &[script]);
-    let (worker, watcher, pause) = (db.another(), db.another(), db.pause_at("shrink_swap"));
-    let (file, run) = (db.file("ids"), db.spawn(SHRINK));
-    pause.reached();
-    worker.run("BEGIN; LOCK t IN ROW EXCLUSIVE MODE");
-    pause.release();
-    watcher.wait_until(&format!(
-        "SELECT wait_event IN ('relation', 'virtualxid', 'Extension') FROM pg_stat_activity WHERE pid = {}",
-        db.pid
-    ));
-    assert_eq!(watcher.file("ids"), file, "the index was replaced under the worker");
-    worker.run("COMMIT");
-    run.rows();
+    for point in ["shrink_swap", "shrink_retire"] {
+        let (_cluster, db) = start(&[], &[APPLIED]);
+        let (worker, watcher, pause) = (db.another(), db.another(), db.pause_at(point));
+        let (file, run) = (db.file("ids"), db.spawn(SHRINK));
+        pause.reached();
+        let states = "SELECT (indexrelid, indisvalid, indislive) FROM pg_index
+                      WHERE indrelid = 't'::regclass ORDER BY indexrelid";
+        let before = watcher.column(states);
+        worker.run("BEGIN; LOCK t IN ROW EXCLUSIVE MODE");
+        pause.release();
+        watcher.wait_until(&format!(
+            "SELECT wait_event IN ('relation', 'virtualxid', 'Extension') FROM pg_stat_activity WHERE pid = {}",
+            db.pid
+        ));
+        assert_eq!(watcher.column(states), before, "the index was replaced under the worker");
+        worker.run("COMMIT");
+        run.rows();
+        assert_ne!(db.file("ids"), file);
+    }
+}
+
+#[test]
+fn an_apply_worker_gets_no_unfinished_index_after_the_oids_have_wrapped() {
+    let mut cluster = Cluster::start();
+    for (next_oid, script) in [("-o4000000000", APPLIED), ("-o100000", SHRINK)] {
+        cluster.stop();
+        assert!(
+            cluster
+                .tool("pg_resetwal")
+                .arg(next_oid)
+                .arg(cluster.data())
+                .output()
+                .unwrap()
+                .status
+                .success()
+        );
+        cluster.launch_with(&[]);
+        cluster.connect().run(script);
+    }
+    let db = cluster.connect();
+    let is_old = "SELECT 'ids'::regclass::oid::int8 >= 4000000000";
+    assert!(db.is(is_old) && db.is("SELECT reason ~ 'primary key' FROM vacuum_ext.history"));
+    db.run(&format!("ALTER TABLE t ADD PRIMARY KEY (id); {SHRINK}"));
+    assert!(!db.is(is_old));
+}
+
+#[test]
+fn a_rebuild_does_not_leave_an_apply_worker_with_an_invalid_index() {
+    let (_cluster, db) = start(&[], &[APPLIED, "INSERT INTO t VALUES (1)"]);
+    db.error("CREATE UNIQUE INDEX CONCURRENTLY failed ON t (id)");
+    db.run("UPDATE pg_index SET indisunique = false WHERE indexrelid = 'failed'::regclass");
+    let file = db.file("ids");
+    db.run(SHRINK);
+    assert_eq!(db.file("ids"), file);
+    db.run(&format!("DROP INDEX failed; {SHRINK}"));
     assert_ne!(db.file("ids"), file);
+}
+
+#[test]
+fn a_decoder_on_a_standby_counts_and_keeps_its_slot() {
+    if MAJOR < 16 {
+        return skip("a standby of this version has no logical slots");
+    }
+    let catalog = "CREATE TABLE c WITH (user_catalog_table) AS SELECT generate_series(1, 6000) id;
+        CREATE INDEX ids ON c (id) WITH (fillfactor = 10); ALTER INDEX ids RESET (fillfactor); VACUUM FREEZE c;
+        SELECT pg_create_physical_replication_slot('physical', true)";
+    let (primary, db) = start(LOGICAL, &[SPARSE, catalog]);
+    let standby = primary.stock_standby(&[
+        "primary_slot_name = physical",
+        "hot_standby_feedback = on",
+        "wal_receiver_status_interval = 1",
+    ]);
+    standby.catch_up(&primary);
+    let (creator, replica) = (standby.connect(), standby.connect());
+    let slot = creator.spawn("SELECT pg_create_logical_replication_slot('s', 'test_decoding')");
+    wait_for("the slot", || {
+        db.run("SELECT pg_log_standby_snapshot(); SELECT pg_switch_wal()");
+        replica.rows("SELECT FROM pg_replication_slots WHERE confirmed_flush_lsn IS NOT NULL").pop()
+    });
+    slot.rows();
+    db.wait_until("SELECT catalog_xmin IS NOT NULL FROM pg_replication_slots");
+    db.run("CALL vacuum_ext.shrink('c')");
+    db.run("SELECT pg_replication_origin_create('pgl_node')");
+    standby.catch_up(&primary);
+    assert!(!replica.is("SELECT conflicting FROM pg_replication_slots"));
+    assert!(db.refuses(SHRINK, "55000").message.contains("both to and from"));
 }

@@ -54,6 +54,7 @@ pub fn needed(
     Some(Needed { rebuilt: after(None)?, rewritten: after(heap.class.is_toast.then_some(kept))? })
 }
 
+/// Logical decoding reads a user's catalog with snapshots that no rebuild waits for.
 pub fn can_rebuild_concurrently(index: &Inspected, heap: &Heap) -> bool {
-    !index.is_exclusion() && !heap.class.is_catalog()
+    !index.is_exclusion() && !heap.class.is_catalog() && !heap.is_user_catalog()
 }

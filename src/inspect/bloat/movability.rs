@@ -2,16 +2,16 @@
 
 use crate::pg::catalog::replication::{Incoming, tracks_commit_times};
 use crate::pg::heap::{Heap, Identity};
-use crate::pg::index::Index;
 use crate::pg::index::inspected::Inspected;
-use crate::pg::process::lock::Wait;
 use crate::pg::runtime::error::{Code, Error};
 use crate::pg::sql::views;
 use serde::de::IgnoredAny;
 
-/// Tools such as pglogical and Debezium choose their tables without a publication.
+/// Tools such as pglogical and Debezium choose their tables without a publication. Of a standby's
+/// decoders, only their hold on the catalogs shows.
 const OTHER_DECODERS: &str = "SELECT FROM pg_replication_slots
-    WHERE database = current_database() AND plugin <> 'pgoutput'";
+    WHERE database = current_database() AND plugin <> 'pgoutput'
+        OR slot_type = 'physical' AND catalog_xmin IS NOT NULL";
 
 pub enum Obstacle {
     /// Each has the index that relies on the order.
@@ -36,10 +36,7 @@ impl Movability {
         let is_decoded =
             table.can_be_decoded() && !views::select::<IgnoredAny>(OTHER_DECODERS, &()).is_empty();
         let is_sent = published.is_some() || is_decoded;
-        let indexes = || {
-            let open = |oid| Inspected::open(oid, Wait::No).ok().filter(Inspected::is_valid);
-            Index::oids(table).into_iter().filter_map(open)
-        };
+        let indexes = || Inspected::of(table).filter(Inspected::is_valid);
         let name = |is_it: fn(&Inspected) -> bool| indexes().find(is_it).map(|i| i.name().into());
         let has_key = || indexes().any(|index| index.is_key_for_apply());
         let obstacle = match published {
@@ -76,8 +73,8 @@ impl Obstacle {
                  move could beat another node's change"
             }
             Self::NoKey => {
-                "is published with REPLICA IDENTITY FULL and has no key, so a subscriber would \
-                 read all of it for each move"
+                "is published with REPLICA IDENTITY FULL and has no primary key, so a subscriber \
+                 may read all of it for each move, or fail to compare its rows"
             }
             Self::NoIdentity => "publishes updates and has no replica identity",
             Self::UnfitIdentity => {

@@ -23,6 +23,8 @@ const BUDGET_FRACTION: u32 = 4;
 const LEAST_PATIENCE: Duration = Duration::from_secs(1);
 const POLL: Duration = Duration::from_millis(5);
 
+pub const BRIEFLY: Queue = Queue::new(Excluding::Everybody, Duration::from_secs(2));
+
 #[derive(Clone, Copy)]
 pub struct Queue {
     pub excluding: Excluding,
@@ -88,7 +90,7 @@ impl Queue {
         work.backdrop(Phase::Wait).show();
         while !is_over() {
             if !self.ignores_budget {
-                work.check_time()?;
+                work.check_stop()?;
             }
             nap(POLL, Awaiting::Neighbour);
         }

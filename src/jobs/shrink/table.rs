@@ -2,6 +2,7 @@
 
 use super::account::{Account, Halt};
 use super::indexes;
+use super::queue::BRIEFLY;
 use super::rounds::{Rounds, SAMPLING};
 use super::work::{Order, TRANSACTIONS, Work};
 use crate::jobs::history::journal::Journal;
@@ -65,7 +66,7 @@ impl Table {
         while self.rounds.is_none() && self.at < self.accounts.len() {
             let begun = self.on(order, |work| {
                 work.pause()?;
-                indexes::drop_leftovers(work, order.request.wait())?;
+                indexes::leftovers::drop_all(work, order.request.wait())?;
                 Rounds::begin(work)
             });
             match begun {
@@ -115,7 +116,7 @@ impl Table {
             if !order.reindex || self.halts().any(|halt| halt.is_for_table() && !is_held(halt)) {
                 return;
             }
-            let patience = self.halts().any(is_held).then_some(indexes::BRIEFLY.patience);
+            let patience = self.halts().any(is_held).then_some(BRIEFLY.patience);
             let choose = |heap: &Heap| indexes::wasteful(heap, (Bar::REBUILD, SAMPLING), has_moved);
             let account = &mut self.accounts[at];
             let halt =

@@ -62,7 +62,7 @@ impl Choice {
                 Class::find(target.right_on).filter(|_| !catalog::is_for_the_system(target))?;
             let heap = heaps::open(target, Wait::No).ok()??;
             let (due, has_leftovers) =
-                (self.among(&heap, GLANCE), !indexes::leftovers(&heap).is_empty());
+                (self.among(&heap, GLANCE), !indexes::leftovers::of(&heap).is_empty());
             (has_leftovers || !due.is_empty()).then_some(())?;
             work::check(&table)
                 .and_then(|()| refusals::check_server())
@@ -101,7 +101,7 @@ impl Choice {
             }
             Some(_kept) => Work::on(&order, &mut account, |work| {
                 TRANSACTIONS.recover(|| {
-                    indexes::drop_leftovers(work, Wait::No)?;
+                    indexes::leftovers::drop_all(work, Wait::No)?;
                     indexes::rebuild(work, choose, Some(PATIENCE))
                 })
             }),

@@ -14,7 +14,7 @@ use crate::pg::process::lock::{Holders, Lock, Wait};
 use crate::pg::process::server::Server;
 use crate::pg::process::throttle::{Awaiting, nap};
 use crate::pg::process::usage::Usage;
-use crate::pg::process::watch::{Stop, has_passed};
+use crate::pg::process::watch::{Stop, Watch, has_passed};
 use crate::pg::runtime::error::{Error, info};
 use crate::pg::runtime::transaction::Transactions;
 use crate::pg::runtime::{inject, settings};
@@ -22,6 +22,7 @@ use crate::pg::sql::store;
 use crate::pg::stats::progress::{Backdrop, Phase, Progress};
 use crate::pg::storage::relation::Relation;
 use std::cell::{Cell, RefCell};
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 pub const TRANSACTIONS: Transactions = Transactions::Procedure;
@@ -70,6 +71,8 @@ pub struct Work<'a> {
     pub order: &'a Order,
     pub request: &'a Request,
     pub account: &'a mut Account,
+    /// During a rebuild, whose pauses hold locks.
+    pub watch: Option<Rc<Watch>>,
     /// The cost-based delay has been paid up to here.
     paid: Usage,
 }
@@ -79,7 +82,8 @@ impl<'a> Work<'a> {
     pub fn on<R>(order: &Order, account: &mut Account, body: impl FnOnce(&mut Work) -> R) -> R {
         let (started, usage) = (Instant::now(), Usage::now());
         account.report.started_at.get_or_insert_with(store::clock);
-        let result = body(&mut Work { order, request: &order.request, account, paid: usage });
+        let request = &order.request;
+        let result = body(&mut Work { order, request, account, watch: None, paid: usage });
         account.report.elapsed_ms += started.elapsed().as_millis() as u64;
         account.report.usage = account.report.usage.plus(usage.elapsed());
         result
@@ -176,11 +180,11 @@ impl<'a> Work<'a> {
             let shown = Progress::over(self.backdrop(self.account.phase));
             options.wal_limits.pause(|hold| {
                 shown.hold(Some(hold));
-                self.check_time().is_ok()
+                self.check_stop().is_ok()
             });
             self.account.report.delay_ms += started.elapsed().as_millis() as u64;
         }
-        self.check_time()
+        self.check_stop()
     }
 
     pub fn sleep(&self, time: Duration, event: Awaiting) -> Result<(), Halt> {
@@ -188,14 +192,16 @@ impl<'a> Work<'a> {
         self.backdrop(if is_throttled { self.account.phase } else { Phase::Wait }).show();
         let until = Instant::now() + time.min(self.request.time_left().unwrap_or(time));
         while let Some(left) = until.checked_duration_since(Instant::now()) {
+            self.check_stop()?;
             nap(left.max(Duration::from_millis(1)), event);
         }
-        self.check_time()
+        self.check_stop()
     }
 
-    pub fn check_time(&self) -> Result<(), Halt> {
+    pub fn check_stop(&self) -> Result<(), Halt> {
         let is_late = self.request.options.deadline.is_some_and(has_passed);
-        if is_late { Err(Halt::Stopped(Stop::Deadline)) } else { Ok(()) }
+        let stop = self.watch.as_ref().and_then(|watch| watch.stop());
+        stop.or(is_late.then_some(Stop::Deadline)).map_or(Ok(()), |stop| Err(Halt::Stopped(stop)))
     }
 }
 

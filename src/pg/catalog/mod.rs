@@ -172,6 +172,18 @@ pub(in crate::pg) unsafe fn index_oids(relation: pg_sys::Relation) -> Vec<Oid> {
     unsafe { PgList::<Oid>::from_pg(pg_sys::RelationGetIndexList(relation)) }.iter_oid().collect()
 }
 
+/// With the dead ones, which the server's list leaves out. The table need not be locked.
+pub fn every_index(table: Oid) -> Vec<Class> {
+    const INDRELID: i16 = 2;
+    let (by_table, mut indexes) = (pg_sys::IndexIndrelidIndexId.into(), Vec::new());
+    scan_rows(pg_sys::IndexRelationId, Some((by_table, INDRELID, table)), |row, _| {
+        // SAFETY: that is the catalog's row.
+        let form: &pg_sys::FormData_pg_index = unsafe { &*pg_sys::heap_tuple_get_struct(row) };
+        indexes.push(form.indexrelid);
+    });
+    indexes.into_iter().filter_map(Class::find).collect()
+}
+
 /// Whether inserts maintain the index. False if there is no such index.
 pub(in crate::pg) fn is_ready(index: Oid) -> bool {
     let cache = pg_sys::SysCacheIdentifier::INDEXRELID as i32;

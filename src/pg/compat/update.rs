@@ -6,9 +6,6 @@ use std::ptr::null_mut;
 /// Whether a `NOT NULL` constraint can be `NOT VALID`.
 pub const NOT_NULL_CAN_BE_INVALID: bool = cfg!(feature = "pg18");
 
-/// Whether a subscriber can find a whole row by an index that is not its primary key.
-pub const APPLIES_BY_ANY_INDEX: bool = !cfg!(feature = "pg15");
-
 pub fn allows_updates(publications: &pg_sys::PublicationDesc) -> bool {
     #[cfg(feature = "pg18")]
     if !publications.gencols_valid_for_update {

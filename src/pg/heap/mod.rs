@@ -116,6 +116,10 @@ impl Heap {
         strategy::lp_dead_capacity(row_bytes as u32, self.fillfactor())
     }
 
+    pub fn is_user_catalog(&self) -> bool {
+        self.options().is_some_and(|options| options.user_catalog_table)
+    }
+
     /// Whether its changes are logged for logical decoding.
     pub fn can_be_decoded(&self) -> bool {
         // SAFETY: reads a setting.

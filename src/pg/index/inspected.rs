@@ -1,11 +1,11 @@
 //! An index whose pages are only read.
 
 use super::Index;
+use crate::pg::Oid;
 use crate::pg::process::lock::{Lock, Wait};
 use crate::pg::runtime::ffi;
 use crate::pg::storage::buffer::{ReadOnly, Source};
 use crate::pg::storage::relation::{Relation, Unavailable};
-use crate::pg::{Oid, compat};
 use model::inspect::bloat::method::Method;
 use pgrx::pg_sys;
 use std::ops::Deref;
@@ -35,6 +35,11 @@ impl Inspected {
         Relation::open(oid, Lock::Inspect, wait).map(Index::new).map(Self)
     }
 
+    /// Without those that are locked.
+    pub fn of(table: &Relation) -> impl Iterator<Item = Self> + use<> {
+        Index::oids(table).into_iter().filter_map(|oid| Self::open(oid, Wait::No).ok())
+    }
+
     fn has(&self, flag: fn(&pg_sys::FormData_pg_index) -> bool) -> bool {
         // SAFETY: an open index has its `pg_index` row.
         flag(unsafe { &*self.read(|entry| entry.rd_index) })
@@ -48,13 +53,10 @@ impl Inspected {
         self.has(|index| index.indisunique)
     }
 
-    /// Whether a subscriber that is like us finds a row by it, under `REPLICA IDENTITY FULL`.
+    /// Whether an apply worker finds a row by it alone. By any other index it compares whole rows,
+    /// which fails for a type without equality.
     pub fn is_key_for_apply(&self) -> bool {
-        // SAFETY: an index has at least one column, which is 0 for an expression.
-        let begins_with_column = self.has(|index| unsafe { *index.indkey.values.as_ptr() } != 0);
-        let is_plain_key = self.is_unique() && !self.is_partial() && begins_with_column;
-        self.has(|index| index.indisprimary && index.indimmediate)
-            || (compat::APPLIES_BY_ANY_INDEX && is_plain_key)
+        self.has(|index| index.indisreplident || (index.indisprimary && index.indimmediate))
     }
 
     /// Its constraint is `DEFERRABLE`.

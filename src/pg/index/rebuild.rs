@@ -19,7 +19,7 @@ const VACUUM: pg_sys::LOCKMODE = Lock::Vacuum as _;
 ///
 /// The vacuum's lock on the table and on both indexes lasts until `finish`, or until a rollback.
 pub struct Rebuild {
-    pub heap: Class,
+    heap: Class,
     old: Oid,
     pub new: Oid,
     pub method: Oid,
@@ -42,7 +42,7 @@ impl Rebuild {
         unsafe {
             pg_sys::LockRelationOid(old, VACUUM);
             let new = security::as_owner_of(&heap.class, path, || {
-                let name = name_beside(old, c"ccnew");
+                let name = name_beside(old, c"vacuum_ext_ccnew");
                 pg_sys::index_concurrently_create_copy(heap.raw(), old, form.reltablespace, name)
             });
             let database = heap.read(|entry| entry.rd_lockInfo.lockRelId.dbId);
@@ -51,7 +51,7 @@ impl Rebuild {
                 pg_sys::LockRelationIdForSession(&mut id, VACUUM);
                 id
             };
-            Self {
+            let rebuild = Self {
                 locked: [table.oid(), heap.oid(), old, new].map(lock).into(),
                 is_plain: pg_sys::RelationGetIndexExpressions(index.raw()).is_null()
                     && pg_sys::RelationGetIndexPredicate(index.raw()).is_null(),
@@ -60,8 +60,16 @@ impl Rebuild {
                 method: form.relam,
                 old,
                 new,
-            }
+            };
+            pg_sys::CommandCounterIncrement();
+            rebuild.set_unique(new, false);
+            rebuild
         }
+    }
+
+    /// Undoes `begin` in its own transaction, but for the locks.
+    pub fn retract(&self) {
+        delete(self.new, pg_sys::PERFORM_DELETION_CONCURRENT_LOCK);
     }
 
     /// Waits for the transactions that may not have heard of the last step.
@@ -73,15 +81,22 @@ impl Rebuild {
         }
     }
 
-    /// Fills the new index, and has writers maintain it. Up to here it has been unique, so that
-    /// duplicates which the old one has let in are found.
+    /// Fills the new index, and has writers maintain it. Call it as the table's owner.
     pub fn build(&self) {
         // SAFETY: we hold the locks, and every writer knows of the index.
         unsafe {
-            pg_sys::index_concurrently_build(self.heap.oid, self.new);
-            pg_sys::CommandCounterIncrement();
+            let heap = pg_sys::table_open(self.heap.oid, VACUUM);
+            let index = pg_sys::index_open(self.new, Lock::Index as _);
+            let info = pg_sys::BuildIndexInfo(index);
+            // Only the build takes it for unique, to find duplicates that the old one has let in.
+            ((*info).ii_Concurrent, (*info).ii_Unique) = (true, self.is_unique);
+            let (is_in_place, may_use_workers) = (false, true);
+            pg_sys::index_build(heap, index, info, is_in_place, may_use_workers);
+            pg_sys::index_close(index, pg_sys::NoLock as _);
+            pg_sys::table_close(heap, pg_sys::NoLock as _);
+            let ready = pg_sys::IndexStateFlagsAction::INDEX_CREATE_SET_READY;
+            pg_sys::index_set_state_flags(self.new, ready);
         }
-        self.set_unique(self.new, false);
     }
 
     /// Adds the rows that came during the build. Returns the `xmin` and `xmax` of its snapshot.
@@ -109,7 +124,11 @@ impl Rebuild {
     pub fn swap(&self) {
         // SAFETY: we hold the locks, and the new index is complete for every snapshot.
         unsafe {
-            pg_sys::index_concurrently_swap(self.new, self.old, name_beside(self.old, c"ccold"));
+            pg_sys::index_concurrently_swap(
+                self.new,
+                self.old,
+                name_beside(self.old, c"vacuum_ext_ccold"),
+            );
             pg_sys::CacheInvalidateRelcacheByRelid(self.heap.oid);
             pg_sys::CommandCounterIncrement();
         }
@@ -117,7 +136,7 @@ impl Rebuild {
         self.set_unique(self.old, false);
     }
 
-    /// Stops writers from maintaining the old index, which no query reads any more.
+    /// Stops writers from maintaining the old index, which no query reads any more. Fence any apply worker.
     pub fn retire_old(&self) {
         // SAFETY: we hold the locks.
         unsafe { pg_sys::index_concurrently_set_dead(self.heap.oid, self.old) }
@@ -153,7 +172,7 @@ impl Rebuild {
     }
 }
 
-/// The name that `REINDEX CONCURRENTLY` would choose, which DBAs and `leftovers.sql` know.
+/// It ends as the names of `REINDEX CONCURRENTLY` do, and tells `leftovers.sql` that it is ours.
 fn name_beside(index: Oid, suffix: &CStr) -> *const c_char {
     // SAFETY: catalog look-ups for an index that is locked.
     unsafe {

@@ -71,7 +71,7 @@ struct State {
     interruptible: AtomicBool,
     /// By the timer.
     cancelled: AtomicBool,
-    /// By a user or by one of the server's timeouts, which all send `SIGINT`.
+    /// By a user or by a timeout of the statement, which both send `SIGINT`.
     signalled: AtomicBool,
     /// The server's own handling of that signal.
     on_signal: libc::sigaction,
@@ -95,7 +95,8 @@ impl State {
 
     fn stop(&self) -> Option<Stop> {
         let waiter = self.waiter.load(SeqCst);
-        if waiter != 0 && self.may_yield() {
+        // The failsafe may come too late to take a cancel back.
+        if waiter != 0 && (self.may_yield() || self.cancelled.load(SeqCst)) {
             return Some(Stop::Waiter(waiter));
         }
         if self.is_tired_of_pin() {
@@ -181,7 +182,10 @@ unsafe extern "C" fn on_signal(signal: c_int) {
     // just the number, and `start` has checked that there is one.
     unsafe {
         let state = &*WATCHED.load(SeqCst);
-        state.signalled.store(true, SeqCst);
+        // A lock's timeout sends it too, but raises another error, after which the work may go on.
+        if !ffi::get_timeout_indicator(ffi::TimeoutId::LOCK_TIMEOUT, false) {
+            state.signalled.store(true, SeqCst);
+        }
         std::mem::transmute::<usize, extern "C" fn(c_int)>(state.on_signal.sa_sigaction)(signal);
     }
 }

@@ -55,6 +55,8 @@ const NAMES: &[&str] = &[
     "shrink_impatient",
     "shrink_owners",
     "shrink_rebuild",
+    "shrink_retire",
+    "shrink_retired",
     "shrink_row",
     "shrink_step",
     "shrink_swap",
