@@ -178,6 +178,7 @@ impl Lockers<'_> {
             scene.release(pause)?;
         }
         scene.release_all()?;
+        while scene.await_pause(&call)?.is_some() {}
         let outcome = call.join().unwrap();
         // At once, since the next update may wipe the traces. An error would only be a symptom.
         let findings = scene.ask(&scene.director, &old_updaters(table))?;

@@ -70,7 +70,9 @@ impl Round<'_> {
                 scope.spawn(move || self.act(("vacuum", number), |d| self.vacuum(d, &mut db)));
             }
             for (number, mut db) in readers.into_iter().enumerate() {
-                scope.spawn(move || self.act(("reader", number), |d| self.read(d, &mut db)));
+                scope.spawn(move || {
+                    self.act(("reader", number), |d| self.read(d, &mut db, number == 1))
+                });
             }
             scope.spawn(move || self.act(("scenes", 0), |d| self.stage(d, &scene)));
             let mut dice = Dice::new(self.seed);
@@ -170,7 +172,7 @@ impl Round<'_> {
     }
 
     /// A snapshot must balance after vacuums have passed it, unless it deadlocks with replay.
-    fn read(&self, dice: &mut Dice, db: &mut Session) -> Option<()> {
+    fn read(&self, dice: &mut Dice, db: &mut Session, is_standby: bool) -> Option<()> {
         let table = dice.pick(self.tables).0;
         let sql = format!("SELECT imbalance('{table}')");
         // Replay may hold a truncation's lock while it waits for this snapshot, and the server
@@ -185,7 +187,10 @@ impl Round<'_> {
         if let Err(error) = outcome {
             let is_conflict =
                 [STANDBY_CONFLICT, DEADLOCK, LOCK_TIMEOUT, LOST].contains(&&*error.code);
-            self.excuse(&sql, &error, is_conflict)?;
+            // Replay can drop a replaced index between the planner's list and its lock, as core's too.
+            let lost_index =
+                is_standby && error.message.starts_with("could not open relation with OID");
+            self.excuse(&sql, &error, is_conflict || lost_index)?;
             self.reconnect(db)?;
         }
         self.await_vacuums(3).then_some(())
@@ -215,8 +220,6 @@ impl Round<'_> {
                 let expected = [CANCELLED, TERMINATED, LOST].contains(&&*error.code)
                     || error.message.contains("injected error")
                     || gave_way(&error)
-                    // Another shrink's rebuild was ended since this one looked.
-                    || error.code == "55000" && error.message.contains("_ccnew")
                     // A worker was terminated before it could say so.
                     || error.code == "55000" && error.message.contains("parallel worker");
                 self.excuse(&format!("{settings};\n{sql}"), &error, expected)?;

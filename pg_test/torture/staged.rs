@@ -86,9 +86,25 @@ impl<'a> Scene<'a> {
     /// The inner `None` is the end of the call.
     pub fn await_pause(&self, call: &Call) -> Option<Option<usize>> {
         wait_for("a pause, or the end of the call", || match self.pause() {
-            Some(None) if !call.is_finished() => None,
+            Some(None) if !call.is_finished() => match self.end_holder_if_awaited() {
+                Some(()) => None,
+                None => Some(None),
+            },
             pause => Some(pause),
         })
+    }
+
+    /// A job waits for all of its budget if the holder keeps many dead rows.
+    fn end_holder_if_awaited(&self) -> Option<()> {
+        let is_idle = format!(
+            "SELECT count(*) FROM pg_stat_activity
+             WHERE pid = {} AND wait_event = 'Extension' AND query_start < now() - interval '1 s'",
+            self.caller.pid
+        );
+        if self.int(&self.director, &is_idle)? > 0 {
+            self.ask(&self.holder, "COMMIT")?;
+        }
+        Some(())
     }
 
     pub fn release(&self, pause: usize) -> Option<()> {
