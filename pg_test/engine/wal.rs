@@ -224,7 +224,8 @@ fn an_old_standby_snapshot_conflicts_with_freezing() {
 fn a_power_loss_in_any_step_damages_nothing() {
     let mut cluster = Cluster::with_power_switch(&["shared_buffers = 1MB"]);
     let (mut dice, mut lost) = (Dice::new(1), 0);
-    for point in ["scan_page@150", "search_done", "btree_finish", "reap_page@150", "relstats"] {
+    let points = ["scan_page@150", "search_done", "btree_finish", "reap_page@150", "relstats"];
+    for point in points.repeat(2) {
         let db = cluster.connect();
         db.run(&format!("DROP TABLE IF EXISTS t; {BLOATED}; CHECKPOINT"));
         db.inject(["postpone_all=on", "search_all=on"][usize::from(point == "search_done")]);

@@ -94,7 +94,7 @@ fn the_budget_that_a_job_names_for_an_index_does() {
     let job = |budget: &str| {
         db.run(&format!(
             "CALL vacuum_ext.maintain({budget}, '{{t}}', strategy => 'complete', and_analyze => false,
-                 cost_delay_ms => 2, cost_limit => 1)"
+                 cost_delay_ms => 40, cost_limit => 20)"
         ));
         last_job(&db).get("reason").map(String::from)
     };
