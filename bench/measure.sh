@@ -36,17 +36,12 @@ use_template() {
 }
 
 # Makes database "run": the template's bytes, none of them in shared buffers, after a checkpoint.
-# With `cold` set, the large files are not in the system's cache either.
 clone() {
     sql 'SET client_min_messages = warning' 'DROP DATABASE IF EXISTS run' \
         "CREATE DATABASE run TEMPLATE $template STRATEGY file_copy"
     in_run sql 'CREATE EXTENSION vacuum_ext'
     # What was written with fsync off must not compete for the disk.
     if [[ $durable ]]; then sync --file-system "$cluster"; fi
-    if [[ ${cold:-} ]]; then
-        find "$cluster/data/$(in_run sql "SELECT pg_relation_filepath('t')" | xargs dirname)" \
-            -type f -size +64k -exec dd if={} iflag=nocache count=0 status=none \;
-    fi
 }
 
 freezes() { [[ $workload == freeze ]] && echo true || echo false; }
@@ -79,19 +74,17 @@ check_end_state() {
 }
 declare -A checked
 
-# The pages read in database "run", those written by anybody, and those read from t's indexes.
-# What is dirty is written first.
+# The pages read in database "run", and those written by anybody. What is dirty is written first.
 page_counts() {
     local written='SELECT buffers_checkpoint + buffers_clean + buffers_backend FROM pg_stat_bgwriter'
     [[ $PG == 15 ]] || written="SELECT sum(writes) FROM pg_stat_io WHERE object = 'relation'"
     # The checkpointer reports after it has answered, and before it answers again.
-    in_run sql CHECKPOINT CHECKPOINT "SELECT concat_ws(' ', blks_read, ($written),
-            (SELECT coalesce(sum(idx_blks_read), 0) FROM pg_statio_user_indexes WHERE relname = 't'))
+    in_run sql CHECKPOINT CHECKPOINT "SELECT concat_ws(' ', blks_read, ($written))
         FROM pg_stat_database WHERE datname = 'run'"
 }
 
 # Takes a statement and perhaps a SET to run before it. Sets `ms` and `wal_mb`, and in the durable
-# profile `read_mb`, `written_mb` and `index_pages` too.
+# profile `read_mb` and `written_mb` too.
 measure() {
     local start before after
     clone
@@ -103,12 +96,11 @@ measure() {
         read -ra after < <(page_counts)
         read_mb=$(calc "(${after[0]} - ${before[0]}) / 128")
         written_mb=$(calc "(${after[1]} - ${before[1]}) / 128")
-        index_pages=$((after[2] - before[2]))
     fi
     check_end_state "$1"
 }
 
-# As `measure`, with the median in `ms`. One run by default, as these sections have many cases.
+# As `measure`, with the median in `ms`. One run by default, as a throttled run is slow and steady.
 measure_repeatedly() {
     local run times=()
     for ((run = 0; run < ${PAIRS:-1}; run++)); do
@@ -119,20 +111,17 @@ measure_repeatedly() {
 }
 
 # Alternates core's statement and ours. Sets the arrays `core_ms` and `our_ms`, and likewise for
-# `wal`, `read`, `written` and `index`.
+# `wal`, `read` and `written`.
 race() {
     local pair
-    core_ms=() core_wal=() core_read=() core_written=() core_index=()
-    our_ms=() our_wal=() our_read=() our_written=() our_index=()
+    core_ms=() core_wal=() core_read=() core_written=()
+    our_ms=() our_wal=() our_read=() our_written=()
     for ((pair = 0; pair < ${PAIRS:-3}; pair++)); do
         measure "$1"
         core_ms+=("$ms") core_wal+=("$wal_mb")
-        core_read+=("${read_mb:-}") core_written+=("${written_mb:-}") core_index+=("${index_pages:-}")
+        core_read+=("${read_mb:-}") core_written+=("${written_mb:-}")
         measure "$2"
         our_ms+=("$ms") our_wal+=("$wal_mb")
-        our_read+=("${read_mb:-}") our_written+=("${written_mb:-}") our_index+=("${index_pages:-}")
+        our_read+=("${read_mb:-}") our_written+=("${written_mb:-}")
     done
 }
-
-# Runs core's VACUUM if that has yet to leave an end state to compare with.
-learn_end_state() { [[ -e $dir/$template.state ]] || measure "$(core_vacuum)"; }
