@@ -12,16 +12,26 @@ const ORDERS: &str = "
     CREATE INDEX ON orders (customer);
     DELETE FROM orders WHERE id % 4 = 0";
 
+const OTHER_PAGES: [&str; 9] = [
+    "README.md",
+    "CONTRIBUTING.md",
+    "CHANGELOG.md",
+    "model/README.md",
+    "pg_test/README.md",
+    "src/README.md",
+    "src/engine/README.md",
+    "src/health/README.md",
+    "src/jobs/shrink/README.md",
+];
+
 /// By path from the top of the project.
 fn pages() -> BTreeMap<String, String> {
     let top = Path::new(env!("CARGO_MANIFEST_DIR"));
     let docs = std::fs::read_dir(top.join("docs")).unwrap();
     let docs = docs.map(|entry| format!("docs/{}", entry.unwrap().file_name().display()));
-    (docs
-        .filter(|path| path.ends_with(".md"))
-        .chain(["README.md", "CONTRIBUTING.md", "CHANGELOG.md"].map(String::from)))
-    .map(|path| (path.clone(), std::fs::read_to_string(top.join(path)).unwrap()))
-    .collect()
+    (docs.filter(|path| path.ends_with(".md")).chain(OTHER_PAGES.map(String::from)))
+        .map(|path| (path.clone(), std::fs::read_to_string(top.join(path)).unwrap()))
+        .collect()
 }
 
 /// The language and the text of each fenced block.
