@@ -17,6 +17,9 @@ WHERE (is_own OR pg_has_role(($1 ->> 0)::oid, 'pg_read_all_stats', 'USAGE'))
   AND NOT EXISTS (
     SELECT FROM jsonb_to_recordset(nullif($1 -> 1, 'null'))
         AS (started_at timestamptz, finished_at timestamptz, role text, outcome text, reason text)
-    WHERE role = j.username AND outcome NOT IN ('done', 'running') AND started_at >= last.start_time
+    WHERE role = j.username AND outcome NOT IN ('done', 'running')
+      -- pg_cron may note the start of its worker only after the call has been refused.
+      AND started_at >= last.start_time
+          - CASE WHEN reason LIKE 'It was refused:%' THEN interval '1 min' ELSE interval '0' END
       AND coalesce(finished_at, started_at) <= coalesce(last.end_time, 'infinity')
       AND strpos(last.return_message, substring(reason FROM '^It was refused: (.*)[.]$')) IS DISTINCT FROM 0)

@@ -119,6 +119,8 @@ fn a_line_with_a_bad_argument_shows_in_health_after_its_first_try() {
             let failed = "SELECT problem FROM vacuum_ext.health() WHERE severity = 'critical' ORDER BY subject";
             cluster.connect_to("postgres", role).column(failed)
         };
+        // As when its worker is quicker than pg_cron's note of the start.
+        db.run("UPDATE cron.job_run_details SET start_time = end_time");
         assert!(!problems("watcher")[0].contains("cost_limt"));
         let shown = problems("postgres");
         assert!(
