@@ -17,9 +17,11 @@ WHERE (is_own OR pg_has_role(($1 ->> 0)::oid, 'pg_read_all_stats', 'USAGE'))
   AND NOT EXISTS (
     SELECT FROM jsonb_to_recordset(nullif($1 -> 1, 'null'))
         AS (started_at timestamptz, finished_at timestamptz, role text, outcome text, reason text)
-    WHERE role = j.username AND outcome NOT IN ('done', 'running')
-      -- pg_cron may note the start of its worker only after the call has been refused.
-      AND started_at >= last.start_time
-          - CASE WHEN reason LIKE 'It was refused:%' THEN interval '1 min' ELSE interval '0' END
-      AND coalesce(finished_at, started_at) <= coalesce(last.end_time, 'infinity')
-      AND strpos(last.return_message, substring(reason FROM '^It was refused: (.*)[.]$')) IS DISTINCT FROM 0)
+    WHERE role = j.username AND outcome NOT IN ('done', 'running') AND CASE
+        -- A refusal is over at once, and pg_cron's times for a background worker are not that exact.
+        WHEN reason LIKE 'It was refused: %'
+        THEN strpos(last.return_message, substring(reason FROM '^It was refused: (.*)[.]$')) IS DISTINCT FROM 0
+            AND started_at BETWEEN last.start_time - interval '1 min'
+                AND coalesce(last.end_time + interval '1 min', 'infinity')
+        ELSE started_at >= last.start_time
+            AND coalesce(finished_at, started_at) <= coalesce(last.end_time, 'infinity') END)

@@ -119,8 +119,11 @@ fn a_line_with_a_bad_argument_shows_in_health_after_its_first_try() {
             let failed = "SELECT problem FROM vacuum_ext.health() WHERE severity = 'critical' ORDER BY subject";
             cluster.connect_to("postgres", role).column(failed)
         };
-        // As when its worker is quicker than pg_cron's note of the start.
-        db.run("UPDATE cron.job_run_details SET start_time = end_time");
+        // pg_cron's times may lie before the call or after it.
+        let shift = if mode == "on" { "1 s" } else { "-1 s" };
+        db.run(&format!(
+            "UPDATE cron.job_run_details SET start_time = start_time + '{shift}', end_time = end_time + '{shift}'"
+        ));
         assert!(!problems("watcher")[0].contains("cost_limt"));
         let shown = problems("postgres");
         assert!(
