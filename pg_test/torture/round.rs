@@ -70,9 +70,7 @@ impl Round<'_> {
                 scope.spawn(move || self.act(("vacuum", number), |d| self.vacuum(d, &mut db)));
             }
             for (number, mut db) in readers.into_iter().enumerate() {
-                scope.spawn(move || {
-                    self.act(("reader", number), |d| self.read(d, &mut db, number == 1))
-                });
+                scope.spawn(move || self.act(("reader", number), |d| self.read(d, &mut db)));
             }
             scope.spawn(move || self.act(("scenes", 0), |d| self.stage(d, &scene)));
             let mut dice = Dice::new(self.seed);
@@ -172,7 +170,7 @@ impl Round<'_> {
     }
 
     /// A snapshot must balance after vacuums have passed it, unless it deadlocks with replay.
-    fn read(&self, dice: &mut Dice, db: &mut Session, is_standby: bool) -> Option<()> {
+    fn read(&self, dice: &mut Dice, db: &mut Session) -> Option<()> {
         let table = dice.pick(self.tables).0;
         let sql = format!("SELECT imbalance('{table}')");
         // Replay may hold a truncation's lock while it waits for this snapshot, and the server
@@ -187,10 +185,7 @@ impl Round<'_> {
         if let Err(error) = outcome {
             let is_conflict =
                 [STANDBY_CONFLICT, DEADLOCK, LOCK_TIMEOUT, LOST].contains(&&*error.code);
-            // Replay can drop a replaced index between the planner's list and its lock, as core's too.
-            let lost_index =
-                is_standby && error.message.starts_with("could not open relation with OID");
-            self.excuse(&sql, &error, is_conflict || lost_index)?;
+            self.excuse(&sql, &error, is_conflict)?;
             self.reconnect(db)?;
         }
         self.await_vacuums(3).then_some(())
