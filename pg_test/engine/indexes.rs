@@ -104,9 +104,9 @@ fn the_invalid_index_of_a_failed_concurrent_build_is_vacuumed() {
     let cluster = Cluster::start();
     let db = cluster.connect();
     db.run(BLOATED);
-    let snapshot = db.old_snapshot();
+    let (snapshot, watcher) = (db.old_snapshot(), db.another());
     let build = db.spawn("CREATE INDEX CONCURRENTLY failed ON t (id)");
-    snapshot.wait_until_blocked(&db);
+    watcher.wait_until_blocked(&db);
     snapshot.cancel(&db);
     build.error();
     snapshot.run("COMMIT");

@@ -21,7 +21,7 @@ fn behind_a_build(db: &Session, ours: &str, is_late: bool) -> Pending {
     db.run(if is_late { "SET deadlock_timeout = '10 ms'" } else { "SET deadlock_timeout = '1 h'" });
     writer.run("BEGIN; LOCK t IN ROW EXCLUSIVE MODE");
     let build = builder.spawn("CREATE INDEX CONCURRENTLY built ON t (k)");
-    writer.wait_until_blocked(&builder);
+    db.wait_until_blocked(&builder);
     let run = db.spawn(ours);
     wait_until_queued_for(db, "100 ms");
     writer.run("COMMIT");

@@ -287,11 +287,16 @@ impl Session {
         });
     }
 
-    /// Waits until `other` is queued for a heavyweight lock.
+    /// Waits until `other` is queued for a heavyweight lock. A concurrent index build also waits for
+    /// the snapshot of the query that asks, and that wait does not count.
     #[track_caller]
     pub fn wait_until_blocked(&self, other: &Session) {
         let pid = other.pid;
-        self.wait_until(&format!("SELECT true FROM pg_locks WHERE pid = {pid} AND NOT granted"));
+        self.wait_until(&format!(
+            "WITH locks AS (TABLE pg_locks)
+             SELECT true FROM locks theirs WHERE pid = {pid} AND NOT granted AND NOT EXISTS (
+                 SELECT FROM locks WHERE pid = pg_backend_pid() AND virtualxid = theirs.virtualxid)"
+        ));
     }
 
     /// A new session that holds a snapshot from now until it commits.
