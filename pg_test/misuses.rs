@@ -1,7 +1,7 @@
 //! Safe code that would break an invariant, and must not build.
 //!
 //! `scripts/test-misuses` makes this file a module of the extension. Without the marked lines it must
-//! build, and with any one of them it must fail at that line, with that error.
+//! build, and each of them must fail with the error that it names.
 
 #![allow(unused)]
 
