@@ -23,6 +23,7 @@ in_run() { PGDATABASE=run "$@"; }
 
 # Takes a workload, its rows, and its other psql variables as name=value. Sets `template` to a
 # database that holds the table. Templates lack the extension, so a kept one outlives any build.
+# They lack statistics too, or autovacuum would clean them during the sections that turn it on.
 use_template() {
     local file=$repo/bench/workloads/$1.sql variables=("rows=$2" "${@:3}")
     workload=$1
@@ -31,7 +32,8 @@ use_template() {
     sql 'SET client_min_messages = warning' 'DROP DATABASE IF EXISTS building' 'CREATE DATABASE building'
     run_psql --dbname building "${variables[@]/#/--set=}" --output /dev/null \
         --command "SET work_mem = '256MB'" --file "$file" \
-        --command 'CREATE EXTENSION amcheck; CREATE EXTENSION pageinspect; CREATE EXTENSION pg_visibility'
+        --command 'CREATE EXTENSION amcheck; CREATE EXTENSION pageinspect; CREATE EXTENSION pg_visibility' \
+        --command 'SELECT pg_stat_force_next_flush()' --command 'SELECT pg_stat_reset()'
     sql "ALTER DATABASE building RENAME TO $template"
 }
 
