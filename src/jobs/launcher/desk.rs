@@ -19,6 +19,8 @@ const LONGEST_BETWEEN_LOADS: Duration = Duration::from_secs(3600);
 const RETRIES: RangeInclusive<Duration> = Duration::from_millis(50)..=Duration::from_secs(5);
 /// Each batch costs a connection and a transaction.
 const BETWEEN_KEEPS: Duration = Duration::from_secs(2);
+/// A full batch does not wait, since the process keeps the memory that its largest took.
+const FULL_BATCH: usize = 200;
 /// The hour's row in `job_history` is written anew each time.
 const BETWEEN_TALLIES: Duration = Duration::from_secs(60);
 /// While the store is out of reach, later rows are dropped.
@@ -105,7 +107,8 @@ impl Desk {
 
     /// At the end nothing is left but to keep the last rows.
     pub fn next(&self, now: Duration, is_ending: bool) -> Option<Paper> {
-        let keeps = !self.unkept.is_empty() && (is_ending || now >= self.kept_at + BETWEEN_KEEPS);
+        let has_waited = is_ending || now >= self.kept_at + BETWEEN_KEEPS;
+        let keeps = self.unkept.len() >= if has_waited { 1 } else { FULL_BATCH };
         let papers = [
             (Paper::Roll, self.unchecked.is_some() && !is_ending),
             (Paper::Load, now >= self.load_at && !is_ending),
