@@ -75,6 +75,8 @@ struct Database {
     /// When its last census ended.
     census: Option<Duration>,
     wants_census: bool,
+    /// Those of a census may be older than the pulse.
+    wants_counts: bool,
     owes_close: bool,
     delayed_until: Duration,
 }
@@ -128,10 +130,11 @@ impl Rota {
             let (before, now) = (database.pulse, pulse(oid));
             database.pulse = now;
             database.wants_census |= now.definitions != before.definitions;
+            let has_moved = std::mem::take(&mut database.wants_counts) || now != before;
             for (&key, heap) in &mut database.heaps {
                 if key.is_parent {
                     heap.look_at = heap.look_at.or((now != before).then_some(moment.now));
-                } else if now != before || heap.is_due(moment) {
+                } else if has_moved || heap.is_due(moment) {
                     // Somebody else has changed `reltuples`, in place.
                     database.wants_census |=
                         heap.observe(moment, counts(key)) && !is_at(&self.running, key);
@@ -270,7 +273,7 @@ impl Database {
             }
             self.heaps.insert(key, heap);
         }
-        self.census = Some(moment.now);
+        (self.census, self.wants_counts) = (Some(moment.now), true);
     }
 
     fn note(
