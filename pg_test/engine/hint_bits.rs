@@ -19,6 +19,15 @@ fn wal_bytes_of(db: &Session, statement: &str) -> i64 {
     db.int(&format!("SELECT pg_current_wal_insert_lsn() - '{start}'"))
 }
 
+/// Returns its process.
+fn stop_wal_writer(db: &Session) -> i64 {
+    let resting = "FROM pg_stat_activity WHERE wait_event = 'WalWriterMain'";
+    db.wait_until(&format!("SELECT true {resting}"));
+    let wal_writer = db.int("SELECT pid FROM pg_stat_activity WHERE backend_type = 'walwriter'");
+    signal(wal_writer, "STOP");
+    wal_writer
+}
+
 #[test]
 fn rows_behind_an_old_snapshot_cost_a_twentieth_of_cores_wal() {
     let twins = Twins::new(TABLE);
@@ -85,10 +94,7 @@ fn a_commit_that_is_not_on_disk_gets_no_hint_and_no_map_bit() {
     let cluster = Cluster::with(&["wal_writer_delay = 10s"]);
     let db = cluster.connect();
     db.run(TABLE);
-    let resting = "FROM pg_stat_activity WHERE wait_event = 'WalWriterMain'";
-    db.wait_until(&format!("SELECT true {resting}"));
-    let wal_writer = db.int("SELECT pid FROM pg_stat_activity WHERE backend_type = 'walwriter'");
-    signal(wal_writer, "STOP");
+    let wal_writer = stop_wal_writer(&db);
     db.run("SET synchronous_commit = off; INSERT INTO t VALUES (1, 1)");
     db.vacuum("'t', hint_bits => 'always'");
     let before_the_flush = (db.int(UNHINTED), db.map_bits("t").0);
@@ -97,4 +103,22 @@ fn a_commit_that_is_not_on_disk_gets_no_hint_and_no_map_bit() {
     db.flush_wal();
     db.vacuum("'t'");
     assert_eq!((db.int(UNHINTED), db.map_bits("t").0), (0, 1));
+}
+
+#[test]
+fn writing_history_keeps_no_later_vacuum_from_marking_pages() {
+    let cluster = Cluster::with(&["wal_writer_delay = 10s"]);
+    let db = cluster.connect();
+    db.run("CREATE TABLE first (id int)");
+    let wal_writer = stop_wal_writer(&db);
+    // The server keeps one commit position for 32 XIDs, and one try may fall across two groups.
+    let marked = [(); 2].map(|()| {
+        db.run(&format!("{TABLE}; INSERT INTO t VALUES (1, 1)"));
+        db.run("CALL vacuum_ext.run('first'); VACUUM t");
+        let marked = db.map_bits("t").0;
+        db.run("DROP TABLE t");
+        marked
+    });
+    signal(wal_writer, "CONT");
+    assert_eq!(marked, [1, 1]);
 }

@@ -285,8 +285,6 @@ fn more_partitions_than_locks_are_taken_one_at_a_time() {
              COMMIT;
          END LOOP; END $$",
     );
-    // History commits lazily, which delays the hints of up to 31 XIDs before its own.
-    db.burn_xids(32);
     assert_eq!(db.error("DO $$ BEGIN LOCK t; END $$").code, "53200");
     for call in ["maintain(tables => '{t}', and_analyze => false)", "run('t')"] {
         db.run(&format!("SELECT vacuum_ext.reset_history(); CALL vacuum_ext.{call}"));

@@ -104,13 +104,12 @@ impl Journal {
 
     /// Takes the call's `run_id` now, and not with its first rows. It is `least` if that is new here.
     pub fn begin(&mut self, least: i64) -> Option<i64> {
-        self.run_id.or_else(|| self.commit(store::commit_locally, least, |_, _| {}))
+        self.run_id.or_else(|| self.commit(least, |_, _| {}))
     }
 
-    /// `write` gets the call's `run_id`. A lazy commit would not survive a crash, and would keep a
-    /// vacuum from setting hints for the transactions just before it.
+    /// `write` gets the call's `run_id`.
     pub fn write_durably(&mut self, write: impl FnOnce(&Store, i64)) -> Option<i64> {
-        self.commit(store::commit_locally, 0, write)
+        self.commit(0, write)
     }
 
     /// Keeps what `change` makes of a heap's state.
@@ -184,9 +183,8 @@ impl Journal {
 
     pub fn write(&mut self) {
         let (rows, states) = (std::mem::take(&mut self.rows), std::mem::take(&mut self.states));
-        let is_ours = self.transactions != Transactions::Callers;
         if !rows.is_empty() || !states.is_empty() {
-            self.commit(if is_ours { store::commit_lazily } else { || {} }, 0, |store, run_id| {
+            self.commit(0, |store, run_id| {
                 let added = store.history.append(run_id, ROWS_PER_HEAP, &rows);
                 store.state.append(run_id, 1, &states);
                 bounds::limit_history(store, run_id, added);
@@ -194,7 +192,7 @@ impl Journal {
         }
     }
 
-    fn commit(&mut self, mode: fn(), least: i64, write: impl FnOnce(&Store, i64)) -> Option<i64> {
+    fn commit(&mut self, least: i64, write: impl FnOnce(&Store, i64)) -> Option<i64> {
         if self.is_dry {
             return None;
         }
@@ -208,7 +206,10 @@ impl Journal {
             run_id
         };
         let written = self.transactions.each(|| {
-            mode();
+            // Until a lazy commit is on disk, no vacuum marks the rows of the 31 XIDs around it.
+            if self.transactions != Transactions::Callers {
+                store::commit_locally();
+            }
             Store::write(write)
         });
         match written {
