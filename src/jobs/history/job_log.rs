@@ -111,7 +111,7 @@ impl JobLog {
         let (role, started_at) = (security::current_role(), store::clock());
         let mut log = Self { role, identity, started_at, run_id: None, _running: None };
         let mut running = None;
-        log.run_id = journal.write_durably(|store, run_id| {
+        log.run_id = journal.write_with(|store, run_id| {
             log.put(store, run_id, json!({ "outcome": "running" }));
             running = Kept::running(run_id);
         });
@@ -124,7 +124,7 @@ impl JobLog {
         let log = Self { role, identity, started_at, run_id: None, _running: None };
         let reason = Some(format!("It was refused: {}.", error.message));
         let row = Summary::new(Ending::Failed, reason, Vec::new()).row();
-        journal.write_durably(|store, run_id| log.put(store, run_id, row));
+        journal.write_with(|store, run_id| log.put(store, run_id, row));
     }
 
     pub fn run_id(&self) -> Option<i64> {
@@ -139,7 +139,7 @@ impl JobLog {
         (services, dropped): (impl Iterator<Item = (waits::Key, Service)>, &[Key]),
     ) {
         error::log(self.line(summary));
-        journal.write_durably(|store, run_id| {
+        journal.write_with(|store, run_id| {
             self.put(store, run_id, summary.row());
             dropped.iter().for_each(|&heap| store.state.remove_all(heap));
             let before = state::waits_in(&store.state);
@@ -154,7 +154,7 @@ impl JobLog {
     /// Adds to the launcher's row of this hour. A `reason` says that a run has failed there.
     pub fn add_to_hour(journal: &mut Journal, work: Vec<InDatabase>) {
         let (role, now) = (security::current_role(), store::clock());
-        journal.write_durably(|store, new_run_id| {
+        journal.write_with(|store, new_run_id| {
             let read = |entry: &Entry| {
                 let started_at = entry.time("started_at")?;
                 let is_it = entry.text("name")? == LAUNCHER

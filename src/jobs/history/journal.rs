@@ -108,7 +108,7 @@ impl Journal {
     }
 
     /// `write` gets the call's `run_id`.
-    pub fn write_durably(&mut self, write: impl FnOnce(&Store, i64)) -> Option<i64> {
+    pub fn write_with(&mut self, write: impl FnOnce(&Store, i64)) -> Option<i64> {
         self.commit(0, write)
     }
 

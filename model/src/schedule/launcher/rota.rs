@@ -75,7 +75,7 @@ struct Database {
     /// When its last census ended.
     census: Option<Duration>,
     wants_census: bool,
-    /// Those of a census may be older than the pulse.
+    /// The counts that a census brings may be older than the pulse.
     wants_counts: bool,
     owes_close: bool,
     delayed_until: Duration,
