@@ -34,9 +34,12 @@ pub fn is_allowed() -> bool {
 /// It reads nothing while the horizon is `last_horizon`. Also returns the milliseconds slept.
 pub fn freeze(heap: &VacuumHeap, options: &Options, last_horizon: u32) -> (Visit, f64) {
     let horizon = aging::clock(Some(heap), options.own_ages).xids.oldest;
-    let mut visit = Visit { horizon, is_unfit: !gains(heap), ..Visit::default() };
-    if visit.is_unfit || horizon == last_horizon {
-        return (Visit { is_unfinished: !visit.is_unfit, ..visit }, 0.0);
+    let mut visit = Visit { is_unfit: !gains(heap), ..Visit::default() };
+    if visit.is_unfit {
+        return (visit, 0.0);
+    }
+    if horizon == last_horizon {
+        return (Visit { horizon, is_unfinished: true, ..visit }, 0.0);
     }
     let (server, (cutoffs, _)) = (Server::now(), aging::cutoffs(heap, true, options.own_ages));
     let (mut pruner, mut map) = (Pruner::new(heap, cutoffs), MapPin::new(heap));
@@ -54,7 +57,7 @@ pub fn freeze(heap: &VacuumHeap, options: &Options, last_horizon: u32) -> (Visit
             goes_on |= visit.add(page(heap, &mut pin, &mut pruner, &mut map));
         }
     }
-    (visit, pace.slept_ms)
+    (Visit { horizon, ..visit }, pace.slept_ms)
 }
 
 /// Where frozen pages bring the vacuum for inserts sooner, that must not read a whole index each time.

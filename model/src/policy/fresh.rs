@@ -50,7 +50,7 @@ pub struct Visit {
     pub frozen: u32,
     pub young: u32,
     pub changed: u32,
-    /// No row from this XID on could be frozen.
+    /// While the horizon is this XID, another visit would freeze no more. Zero if it ended early.
     pub horizon: u32,
     /// It ended early, or has read nothing because the horizon has not moved.
     pub is_unfinished: bool,

@@ -167,3 +167,23 @@ fn a_visit_keeps_to_the_throttle_and_lets_go_for_ddl() {
     db.run("SET lock_timeout = '10s'; ALTER TABLE log ADD note text");
     assert!(db.map_bits("log").1 < 1000);
 }
+
+#[test]
+fn a_visit_that_lets_go_before_its_first_page_is_made_again_under_the_same_horizon() {
+    let settings = ["vacuum_ext.freeze_new_rows = off", "vacuum_ext.inject = 'fresh_page=wait(1)'"];
+    let (_cluster, db) = with_logs(&settings, &["log"]);
+    db.run("SELECT pg_advisory_lock(1)");
+    append(&db, "log");
+    let (_reader, waiter) = (db.old_snapshot(), db.another());
+    set(&db, "vacuum_ext.freeze_new_rows = on");
+    db.wait_until("SELECT true FROM pg_locks WHERE locktype = 'advisory' AND NOT granted");
+    waiter.run("BEGIN");
+    let lock = waiter.spawn("LOCK log IN SHARE MODE");
+    db.wait_until_blocked(&waiter);
+    // The visit looks for waiters five times a second.
+    db.run("SELECT pg_sleep(2); SELECT pg_advisory_unlock(1)");
+    lock.rows();
+    assert_eq!(frozen_rows(&db, "log"), 0);
+    waiter.run("COMMIT");
+    wait_for_frozen(&db, "log", 200);
+}

@@ -98,8 +98,8 @@ struct Leader {
 impl Leader {
     /// Returns how long it may sleep, or `None` at its end.
     fn step(&mut self) -> Option<Duration> {
-        let moment = self.moment();
         self.heed();
+        let moment = self.moment();
         for (duty, result) in self.crew.listen() {
             self.take(&moment, duty, result);
         }

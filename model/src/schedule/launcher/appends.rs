@@ -66,8 +66,8 @@ impl Appends {
             false => (took * (PARTS_PER_VISIT - 1)).min(naptime),
         };
         let seen = if visit.has_left_some() { self.seen } else { written };
-        let horizon = if visit.is_unfinished && visit.read > 0 { 0 } else { visit.horizon };
-        *self = Self { seen, visited_at: now, rests_until: now + rest.max(SHORTEST_REST), horizon };
+        let rests_until = now + rest.max(SHORTEST_REST);
+        *self = Self { seen, visited_at: now, rests_until, horizon: visit.horizon };
     }
 }
 
