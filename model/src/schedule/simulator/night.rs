@@ -19,13 +19,13 @@ const HEAPS_PER_BATCH: usize = 2;
 pub struct Night {
     pub is_done: bool,
     pub has_crashed: bool,
-    /// It has left a table's indexes to autovacuum.
-    pub has_handed_over: bool,
+    /// The tables whose indexes it has left to autovacuum.
+    pub handed_over: Vec<usize>,
     /// From its start.
     pub took: f64,
     /// The tables that have had a turn.
     pub served: Vec<usize>,
-    /// The longest time in which it did nothing, though it could have vacuumed a table that it had.
+    /// The longest time for which a worker had nothing to do, though it could have vacuumed a table.
     pub longest_idle: f64,
     pub autovacuums_cancelled: u32,
 }
@@ -115,7 +115,10 @@ impl Job<'_> {
                 self.night.has_crashed = true;
                 return;
             }
-            let could_work = self.running.is_empty() && self.could_work();
+            // A free worker waits for a survey under way, which may find the most urgent table.
+            let is_free = self.running.len() < self.world.jobs as usize
+                && self.running.iter().all(|it| matches!(it.1, Action::Turn { .. }));
+            let could_work = is_free && self.could_work();
             idle = if could_work { idle + until - now } else { 0.0 };
             self.night.longest_idle = self.night.longest_idle.max(idle);
             self.world.advance(until);
@@ -143,7 +146,8 @@ impl Job<'_> {
             ];
             has_work(world, table, self.started)
                 && world.tables[table].autovacuum.is_none()
-                && !self.night.served.contains(&table)
+                && world.tables[table].ours_until <= world.now
+                && !self.night.handed_over.contains(&table)
                 && !in_the_way.into_iter().any(|trouble| world.has(trouble))
         })
     }
@@ -261,7 +265,7 @@ impl Job<'_> {
         }
         self.night.served.push(at);
         let (time, vacuumed) = self.vacuum(at, end - now);
-        self.night.has_handed_over |= vacuumed.has_handed_over;
+        self.night.handed_over.extend(vacuumed.has_handed_over.then_some(at));
         let can_go_on = vacuumed.can_go_on || turn.until.is_some();
         (time, Vacuumed { can_go_on, hold, ..vacuumed }.turned())
     }

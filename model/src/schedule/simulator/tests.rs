@@ -91,10 +91,9 @@ fn no_job_idles_or_quits_while_it_has_budget_and_work() {
             let pause = if has_yielded { LONGEST_BACKOFF } else { LONGEST_PAUSE }.as_secs_f64();
             let place = format!("seed {seed}, day {}: {night:?}", start / DAY);
             assert!(night.longest_idle <= pause + 1.0, "{place}");
-            assert!(
-                night.is_done || night.has_handed_over || night.took >= window - pause / 4.0,
-                "{place}"
-            );
+            let is_left = |at| has_work(world, at, start) && !night.handed_over.contains(&at);
+            let has_quit = !night.is_done && night.took < window - pause / 4.0;
+            assert!(!has_quit || !(0..world.tables.len()).any(is_left), "{place}");
             assert!(night.took <= window + world.connect + world.look + 60.0, "{place}");
         });
     }
