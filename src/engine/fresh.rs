@@ -57,7 +57,7 @@ pub fn freeze(heap: &VacuumHeap, options: &Options, last_horizon: u32) -> (Visit
             goes_on |= visit.add(page(heap, &mut pin, &mut pruner, &mut map));
         }
     }
-    (Visit { horizon, ..visit }, pace.slept_ms)
+    (if visit.is_unfinished { visit } else { Visit { horizon, ..visit } }, pace.slept_ms)
 }
 
 /// Where frozen pages bring the vacuum for inserts sooner, that must not read a whole index each time.

@@ -20,6 +20,8 @@ pub enum Kind {
     Filling,
     /// Some snapshot cannot see all of its rows yet.
     Young,
+    /// A commit is not on disk yet, which changes without the horizon moving.
+    Unflushed,
     Ready,
 }
 
@@ -36,6 +38,8 @@ pub fn kind(page: Page, survey: &Survey, free: usize, fillfactor: u32) -> Kind {
         Kind::Changed
     } else if free >= reserve + 2 * page.tuple_bytes() / found.tuples.max(1) as usize {
         Kind::Filling
+    } else if found.awaits_flush {
+        Kind::Unflushed
     } else if found.has_invisible {
         Kind::Young
     } else {
@@ -50,9 +54,9 @@ pub struct Visit {
     pub frozen: u32,
     pub young: u32,
     pub changed: u32,
-    /// While the horizon is this XID, another visit would freeze no more. Zero if it ended early.
+    /// While the horizon is this XID, another visit would freeze no more. Zero if one might.
     pub horizon: u32,
-    /// It ended early, or has read nothing because the horizon has not moved.
+    /// It ended early, met an unflushed commit, or has read nothing because the horizon has not moved.
     pub is_unfinished: bool,
     /// The table would lose more than it gains.
     pub is_unfit: bool,
@@ -63,7 +67,8 @@ impl Visit {
     pub fn add(&mut self, kind: Kind) -> bool {
         self.read += 1;
         self.frozen += u32::from(kind == Kind::Ready);
-        self.young += u32::from(kind == Kind::Young);
+        self.young += u32::from(matches!(kind, Kind::Young | Kind::Unflushed));
+        self.is_unfinished |= kind == Kind::Unflushed;
         self.changed += u32::from(kind == Kind::Changed);
         !matches!(kind, Kind::Stale | Kind::Changed)
     }

@@ -27,6 +27,27 @@ fn it_is_missing_after_a_restart_until_resume_and_stays_away_after_stop() {
 }
 
 #[test]
+fn a_shutdown_ends_its_runs_and_autovacuum_takes_over_while_it_is_missing() {
+    let (mut cluster, db) = started(&[], CRAWL);
+    crawl(&db);
+    cluster.stop();
+    cluster.launch_with(&["autovacuum = on", "autovacuum_naptime = 1"]);
+    let db = cluster.connect();
+    wait_for_count(&db, "t", "autovacuum_count > 0");
+    assert_eq!((shown(&db, "state"), db.stored("t")), ("missing".into(), 200_000));
+}
+
+#[test]
+fn resume_brings_it_to_a_promoted_standby() {
+    let (cluster, _) = started(&[], "");
+    let standby = cluster.standby(&[]);
+    standby.catch_up(&cluster);
+    let db = standby.connect();
+    db.run("SELECT pg_promote(); SELECT vacuum_ext.resume()");
+    see_it_work(&db);
+}
+
+#[test]
 fn stop_ends_its_runs() {
     let (_cluster, db) = started(&[], CRAWL);
     crawl(&db);
@@ -38,13 +59,27 @@ fn stop_ends_its_runs() {
 
 #[test]
 fn a_table_that_is_excluded_loses_its_run() {
-    let (_cluster, db) = started(&[], CRAWL);
+    let (cluster, db) = started(&[], CRAWL);
     crawl(&db);
     start(&db, &format!("exclude => '{{t}}', {CRAWL}"));
     db.wait_until("SELECT count(*) = 0 FROM pg_stat_progress_vacuum");
     start(&db, "exclude => '{t}'");
     see_it_work(&db);
     assert_eq!((counted(&db, "t", "vacuum_count"), shown(&db, "reason IS NULL")), (1, "t".into()));
+    assert!(!cluster.log().contains("WARNING"), "{}", cluster.log());
+}
+
+#[test]
+fn a_stop_that_is_cancelled_while_a_run_hangs_leaves_it_at_work() {
+    let (_cluster, db) = started(&[], CRAWL);
+    let worker = crawl(&db);
+    db.wait_until("SELECT waiting_for = 'the throttle' FROM vacuum_ext.progress");
+    signal(worker, "STOP");
+    db.run("SET statement_timeout = '1s'");
+    assert_eq!(db.error("SELECT vacuum_ext.stop()").code, "57014");
+    db.run("RESET statement_timeout; SELECT pg_sleep(3)");
+    signal(worker, "CONT");
+    db.wait_until(&format!("SELECT pid <> {worker} FROM pg_stat_progress_vacuum"));
 }
 
 #[test]
@@ -94,7 +129,7 @@ fn one_that_the_server_restarts_leaves_the_seat_to_one_that_was_resumed_meanwhil
     db.run(&format!("SELECT pg_terminate_backend(pid, 5000) {OURS}; SELECT vacuum_ext.resume()"));
     let pid = shown(&db, "pid");
     db.run("SELECT pg_sleep(7)");
-    assert_eq!(db.column(&format!("SELECT pid {OURS}")), [pid]);
+    db.wait_until(&format!("SELECT array_agg(pid) = '{{{pid}}}' {OURS}"));
 }
 
 #[test]

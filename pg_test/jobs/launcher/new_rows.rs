@@ -1,6 +1,7 @@
 //! Appended rows are frozen before the next checkpoint.
 
 use super::*;
+use crate::support::signal;
 
 /// No count brings a vacuum or an `ANALYZE`.
 const NEVER: [&str; 2] =
@@ -14,6 +15,8 @@ fn with_logs(settings: &[&str], tables: &[&str]) -> (Cluster, Session) {
     }
     start(&db, "");
     see_it_work(&db);
+    // That transaction would hold back a snapshot that began beside it.
+    db.wait_until("SELECT count(*) > 0 FROM vacuum_ext.history WHERE relid = 'probe'::regclass");
     (cluster, db)
 }
 
@@ -185,5 +188,24 @@ fn a_visit_that_lets_go_before_its_first_page_is_made_again_under_the_same_horiz
     lock.rows();
     assert_eq!(frozen_rows(&db, "log"), 0);
     waiter.run("COMMIT");
+    wait_for_frozen(&db, "log", 200);
+}
+
+#[test]
+fn rows_whose_commit_was_not_on_disk_are_frozen_under_the_same_horizon() {
+    let (_cluster, db) = with_logs(&["vacuum_ext.freeze_new_rows = off"], &["log"]);
+    let writer = db.int("SELECT pid FROM pg_stat_activity WHERE backend_type = 'walwriter'");
+    // An idle one holds no lock.
+    db.wait_until(&format!(
+        "SELECT wait_event = 'WalWriterMain' AND pg_current_wal_flush_lsn() = pg_current_wal_insert_lsn()
+         FROM pg_stat_activity WHERE pid = {writer}"
+    ));
+    signal(writer, "STOP");
+    db.run("SET synchronous_commit = off");
+    append(&db, "log");
+    let _reader = db.old_snapshot();
+    set(&db, "vacuum_ext.freeze_new_rows = on");
+    db.run("SELECT pg_sleep(3)");
+    signal(writer, "CONT");
     wait_for_frozen(&db, "log", 200);
 }

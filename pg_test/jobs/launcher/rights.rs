@@ -81,3 +81,23 @@ fn a_databases_search_path_chooses_no_function_for_its_analyze_or_for_a_jobs() {
     }
     assert!(!cluster.log().contains("a namesake ran"));
 }
+
+#[test]
+fn an_index_expression_runs_as_the_tables_owner() {
+    let cluster = Cluster::start();
+    let db = cluster.connect();
+    db.run(
+        "CREATE ROLE ann; CREATE TABLE t (id int); ALTER TABLE t OWNER TO ann;
+         CREATE FUNCTION told(id int) RETURNS int IMMUTABLE LANGUAGE plpgsql AS $$ BEGIN
+             IF id = 1 THEN RAISE LOG 'the expression runs as %', current_user; END IF;
+             RETURN id;
+         END $$;
+         CREATE INDEX ON t (told(id)); SET ROLE ann",
+    );
+    change(&db, "INSERT INTO t SELECT generate_series(1, 500); RESET ROLE");
+    let before = cluster.log().len();
+    start(&db, "");
+    wait_for_count(&db, "t", "analyze_count > 0");
+    let log = &cluster.log()[before..];
+    assert!(log.contains("runs as ann") && !log.contains("runs as postgres"), "{log}");
+}

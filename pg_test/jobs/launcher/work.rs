@@ -130,6 +130,9 @@ fn beside_autovacuum_it_cancels_none_and_leaves_it_nothing() {
     assert_eq!(counted(&db, "t", "autovacuum_count"), 0);
 
     db.run("SELECT vacuum_ext.stop()");
+    db.wait_until(&format!("SELECT count(*) = 0 {OURS}"));
+    // This session must not cancel one either.
+    db.run("SELECT vacuum_ext.reset_history(); SET deadlock_timeout = '1min'");
     change(
         &db,
         "ALTER TABLE t SET (autovacuum_vacuum_cost_delay = 100, autovacuum_vacuum_cost_limit = 1); DELETE FROM t",
@@ -146,14 +149,15 @@ fn idle_it_has_no_worker_and_uses_no_xid_and_no_wal() {
     let db = cluster.connect();
     db.run(START);
     see_it_work(&db);
+    let count = |from| db.int(&format!("SELECT count(*) {from}"));
     let used = "SELECT pg_snapshot_xmax(pg_current_snapshot()) || ' ' || pg_current_wal_insert_lsn()
                 || ' ' || (SELECT sum(xact_commit) FROM pg_stat_database WHERE datname = 'template1')";
-    crate::support::wait_for("six quiet seconds", || {
+    crate::support::wait_for("six quiet seconds that end without a worker", || {
         let before = db.text(used);
         db.run("SELECT pg_sleep(6)");
-        (db.text(used) == before).then_some(())
+        (db.text(used) == before && count(WORKERS) == 0).then_some(())
     });
-    assert_eq!([WORKERS, OURS].map(|from| db.int(&format!("SELECT count(*) {from}"))), [0, 1]);
+    assert_eq!(count(OURS), 1);
     assert!(db.is(&format!("SELECT datname IS NULL AND backend_xmin IS NULL {OURS}")));
 }
 
@@ -197,7 +201,11 @@ fn a_run_that_a_standby_has_stalled_gives_way_to_a_forced_autovacuum() {
 fn an_hour_of_its_work_is_one_row_that_hides_no_failed_job() {
     let (_cluster, db) = started(&[], "");
     db.refuses("CALL vacuum_ext.maintain(tables => '{nothing}', fail_on => 'danger')", "55000");
-    (0..2).for_each(|_| see_it_work(&db));
+    for _ in 0..2 {
+        see_it_work(&db);
+        wait_for_count(&db, "probe", "analyze_count = 2");
+        db.wait_until("SELECT tables_running = 0 FROM vacuum_ext.launcher");
+    }
     db.run("SELECT vacuum_ext.stop()");
     let hours = "FROM vacuum_ext.job_history WHERE name = 'launcher'";
     db.wait_until(&format!("SELECT sum(tables_done) = 2 AND sum(analyzed) = 2 {hours}"));

@@ -140,6 +140,8 @@ impl Leader {
             self.set_databases(Vec::new());
             if self.floor.rota.turns_running() == 0 {
                 self.seat.has_halted();
+                // The call of `stop` may have been cancelled since the last load.
+                self.desk.load_now();
             }
         }
     }
@@ -271,6 +273,7 @@ impl Leader {
         let database = action.database();
         let name = self.databases.get(&database).map(|it| it.name.clone()).unwrap_or_default();
         let event = match result {
+            _ if self.floor.rota.is_recalled(action) => Event::Closed,
             Ok(answer) => {
                 self.troubles.forget(|it| it == database);
                 self.floor.event(action, answer)
@@ -282,7 +285,7 @@ impl Leader {
                 Event::Delayed(AFTER_FAILURE)
             }
             Err(Loss::Failed(error)) => {
-                if self.ends_at.is_none() && self.floor.has(database) {
+                if self.ends_at.is_none() {
                     self.troubles.worker_fails((database, &name), error);
                     self.desk.add(database, Tally { has_failed: true, ..Tally::default() });
                 }

@@ -24,6 +24,8 @@ pub struct Written {
 pub struct Appends {
     /// The rows up to here need no visit.
     seen: Written,
+    /// When the last turn began. A visit may miss the rows that come later.
+    offered: Written,
     visited_at: Duration,
     rests_until: Duration,
     /// That of the last visit. Until it moves, another would find nothing more.
@@ -54,20 +56,18 @@ impl Appends {
         now >= self.rests_until && self.new_rows(written).is_some_and(|rows| rows >= least)
     }
 
-    /// `written` is from before the visit.
-    pub fn note(
-        &mut self,
-        (now, naptime): (Duration, Duration),
-        written: Written,
-        (visit, took): (Visit, Duration),
-    ) {
+    pub fn begin_turn(&mut self, written: Written) {
+        self.offered = written;
+    }
+
+    pub fn note(&mut self, (now, naptime): (Duration, Duration), (visit, took): (Visit, Duration)) {
         let rest = match visit.is_in_vain() {
             true => naptime * NAPTIMES_AFTER_A_VAIN_VISIT,
             false => (took * (PARTS_PER_VISIT - 1)).min(naptime),
         };
-        let seen = if visit.has_left_some() { self.seen } else { written };
+        let seen = if visit.has_left_some() { self.seen } else { self.offered };
         let rests_until = now + rest.max(SHORTEST_REST);
-        *self = Self { seen, visited_at: now, rests_until, horizon: visit.horizon };
+        *self = Self { seen, visited_at: now, rests_until, horizon: visit.horizon, ..*self };
     }
 }
 
@@ -89,7 +89,8 @@ mod tests {
             appends.observe(written);
             let is_due = appends.is_due(time, written);
             if is_due {
-                appends.note(time, written, (visit, Duration::ZERO));
+                appends.begin_turn(written);
+                appends.note(time, (visit, Duration::ZERO));
             }
             is_due
         });

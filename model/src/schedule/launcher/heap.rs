@@ -333,7 +333,7 @@ impl Heap {
         if summons.freezes_new_rows.is_some() {
             // A visit that has met an error would meet it again.
             let failed = (Visit { is_unfit: true, ..Visit::default() }, took);
-            self.appends.note((now, naptime), self.counts.written, ended.visit.unwrap_or(failed));
+            self.appends.note((now, naptime), ended.visit.unwrap_or(failed));
         }
         (self.limits, self.counts) = after;
         match (summons.reindex, ended.need) {
@@ -357,8 +357,10 @@ impl Heap {
         let is_through = need != Need::Release;
         if summons.vacuum != Vacuum::No && is_through {
             self.truncated_at = if summons.truncates { Some(now) } else { self.truncated_at };
-            // No count would bring us back to an empty tail that this turn has left.
-            self.look_at = (!summons.truncates).then_some(now + naptime);
+            // No count would bring us back to an empty tail, nor to uncounted rows that were held.
+            let is_owed =
+                self.look_at.is_some() && matches!(need, Need::Horizon(hold) if hold.matters);
+            self.look_at = (!summons.truncates || is_owed).then_some(now + naptime);
         }
         if pages_read > 0 && is_through {
             let is_dense = rows_removed >= pages_read * DENSE_ROWS_PER_PAGE;

@@ -3,6 +3,8 @@
 pub mod appends;
 pub mod governor;
 pub mod heap;
+#[cfg(test)]
+mod races;
 pub mod rota;
 #[cfg(test)]
 mod tests;

@@ -75,7 +75,7 @@ struct Database {
     /// When its last census ended.
     census: Option<Duration>,
     wants_census: bool,
-    /// The counts that a census brings may be older than the pulse.
+    /// The counts that a worker brings may be older than the pulse.
     wants_counts: bool,
     owes_close: bool,
     delayed_until: Duration,
@@ -85,6 +85,9 @@ struct Running {
     action: Action,
     is_short: bool,
     since: Duration,
+    /// Its worker has the settings from before a reload.
+    is_outdated: bool,
+    is_recalled: bool,
 }
 
 #[derive(Default)]
@@ -105,10 +108,19 @@ impl Rota {
         self.databases.retain(|oid, _| oids.contains(oid));
         oids.iter().for_each(|&oid| _ = self.databases.entry(oid).or_default());
         (self.short, self.long) = Default::default();
+        for running in &mut self.running {
+            running.is_recalled |= !oids.contains(&running.action.database());
+        }
+    }
+
+    /// Whether its database has been taken out since it began, even if that is back by now.
+    pub fn is_recalled(&self, action: Action) -> bool {
+        self.running.iter().any(|it| it.action == action && it.is_recalled)
     }
 
     pub fn doubt_thresholds(&mut self) {
         self.databases.values_mut().for_each(|database| database.wants_census = true);
+        self.running.iter_mut().for_each(|running| running.is_outdated = true);
     }
 
     pub fn heap(&self, key: Key) -> Option<&Heap> {
@@ -208,7 +220,19 @@ impl Rota {
             if let Some(database) = database.filter(|it| now >= it.delayed_until && !is_taken) {
                 database.wants_census &= !matches!(action, Action::Census(_));
                 database.owes_close &= !matches!(action, Action::Close(_));
-                self.running.push(Running { action, is_short: !takes_long, since: now });
+                if let Action::Turn(key, _) = action
+                    && let Some(heap) = database.heaps.get_mut(&key)
+                {
+                    heap.appends.begin_turn(heap.counts.written);
+                }
+                let (is_short, (is_outdated, is_recalled)) = (!takes_long, Default::default());
+                self.running.push(Running {
+                    action,
+                    is_short,
+                    since: now,
+                    is_outdated,
+                    is_recalled,
+                });
                 return Some(action);
             }
         }
@@ -217,9 +241,11 @@ impl Rota {
 
     pub fn handle(&mut self, moment: &Moment, action: Action, event: Event) {
         let at = self.running.iter().position(|it| it.action == action);
-        let now = moment.now;
-        let took = now - self.running.swap_remove(at.expect("an event answers an action")).since;
-        let Some(database) = self.databases.get_mut(&action.database()) else { return };
+        let running = self.running.swap_remove(at.expect("an event answers an action"));
+        let (now, took) = (moment.now, moment.now - running.since);
+        let database = self.databases.get_mut(&action.database());
+        let Some(database) = database.filter(|_| !running.is_recalled) else { return };
+        database.wants_census |= running.is_outdated;
         match (action, event) {
             (_, Event::Listed(heaps)) => {
                 self.next_census = now + took * PARTS_PER_LOOK;
@@ -288,6 +314,7 @@ impl Database {
             return;
         };
         heap.note(moment, (summons, took), (ended, after));
+        self.wants_counts = true;
         self.owes_close |= summons.freezes && heap.age(moment).is_none();
         if key.is_parent && ended.need != Need::Release {
             heap.look_at = None;

@@ -151,19 +151,3 @@ fn a_table_that_is_held_back_is_looked_at_every_few_seconds_only() {
     run(&mut tables, 3, 800);
     assert!((95..=105).contains(&tables[0].turns), "{tables:?}");
 }
-
-#[test]
-fn rows_that_die_during_a_census_are_seen_though_nothing_is_written_afterwards() {
-    let (mut rota, table) = (Rota::default(), Table::new(100, 0, 0));
-    let key = Key { database: 1, oid: 1, is_parent: false };
-    let look = |rota: &mut Rota, second| {
-        let pulse = |_| Pulse { rows: 500, definitions: 0 };
-        rota.observe(&moment(second), pulse, |_| Counts { dead: 500, ..table.counts });
-        rota.plan(&moment(second));
-        rota.next(moment(second).now)
-    };
-    rota.set_databases(&[1]);
-    let census = look(&mut rota, 0).unwrap();
-    rota.handle(&moment(1), census, Event::Listed(vec![(key, table.limits(), table.counts)]));
-    assert!(matches!(look(&mut rota, 1), Some(Action::Turn(at, _)) if at == key));
-}
