@@ -1,10 +1,13 @@
 //! Ages, the time that is left, and who holds the horizon.
 
 use super::start;
+use crate::inspect::advice::advance;
+use crate::support::{Cluster, Session};
 use std::fs::File;
 use std::time::{Duration, SystemTime};
 
 const YOUNG: &str = "autovacuum_freeze_max_age = 100000";
+const AUTOVACUUM_COMES: &str = "ALTER SYSTEM SET autovacuum_naptime = 1; SELECT pg_reload_conf()";
 
 #[test]
 fn time_left_goes_by_the_rate_of_ids() {
@@ -49,7 +52,88 @@ fn a_closed_database_is_given_time_for_its_autovacuum() {
     watcher.assert_well();
     watcher.inject("week_later=on");
     assert_eq!(template().text("severity"), "warning");
+    assert!(template().text("remedy").contains("Only autovacuum"));
+    db.run(AUTOVACUUM_COMES);
+    watcher.wait_until_ok("xid_age");
     drop(cluster);
+}
+
+/// Without counts for any database, autovacuum comes at once. A clean restart has some again.
+fn restart_quietly(cluster: &mut Cluster) -> (Session, Session) {
+    cluster.connect().flush_statistics();
+    cluster.restart();
+    (cluster.connect(), cluster.connect_to("postgres", "watcher"))
+}
+
+fn burn_multixacts(db: &Session, count: u32) {
+    db.run(&format!(
+        "CREATE TABLE busy AS SELECT 1 id;
+         DO $$ BEGIN FOR i IN 1..{count} LOOP
+             PERFORM FROM busy FOR SHARE;
+             BEGIN PERFORM FROM busy FOR UPDATE; EXCEPTION WHEN others THEN RAISE; END;
+             COMMIT;
+         END LOOP; END $$;
+         DROP TABLE busy"
+    ));
+}
+
+#[test]
+fn old_multixacts_go_with_the_remedies_for_a_table_a_database_and_another_one() {
+    let (_cluster, db, watcher) = start(&["autovacuum_multixact_freeze_max_age = 20000"]);
+    db.run("CREATE TABLE t (id int) WITH (autovacuum_multixact_freeze_max_age = 10000)");
+    let mend = |call: &str| {
+        let finding = watcher.trouble("mxid_age", &["multixact IDs", "forced vacuum"]);
+        assert!(finding.text("remedy").contains(call), "{finding:?}");
+        db.paste(&finding);
+    };
+    burn_multixacts(&db, 10_050);
+    mend("run('public.t'");
+    watcher.assert_well();
+    burn_multixacts(&db, 10_050);
+    mend("template1");
+    mend("maintain()");
+    watcher.assert_well();
+}
+
+#[test]
+fn scarce_multixact_members_go_once_autovacuum_has_done_the_closed_database() {
+    let (mut cluster, db, watcher) = start(&[]);
+    burn_multixacts(&db, 50);
+    drop((db, watcher));
+    let offset = (1u64 << 32) / 100 * 55;
+    let argument = format!("--multixact-offset={offset}");
+    advance(&mut cluster, &[&argument], ("pg_multixact/members", offset / 1636 / 32));
+    let (db, watcher) = restart_quietly(&mut cluster);
+    db.paste(&watcher.trouble("multixact_members", &["55.00%"]));
+    let old = "SELECT datname FROM pg_database WHERE mxid_age(datminmxid) > 0";
+    assert_eq!(db.column(old), ["template0"]);
+    db.run(AUTOVACUUM_COMES);
+    watcher.wait_until_ok("multixact_members");
+}
+
+#[test]
+fn a_temporary_table_here_and_an_orphan_elsewhere_go_with_their_remedies() {
+    let (mut cluster, db, watcher) = start(&[YOUNG]);
+    db.run("CREATE DATABASE far");
+    let owner = cluster.connect_to("far", "postgres");
+    owner.run("CREATE TEMP TABLE orphan (id int)");
+    owner.flush_wal();
+    cluster.crash();
+    drop((db, watcher, owner));
+    let (db, watcher) = restart_quietly(&mut cluster);
+    db.run("CREATE TEMP TABLE own (id int)");
+    db.burn_xids(100_100);
+    let of = |database: &str| {
+        db.row(&format!(
+            "SELECT * FROM vacuum_ext.health() WHERE database = '{database}' AND check_name = 'xid_age'"
+        ))
+    };
+    let orphan = of("far");
+    let statement = orphan.text("remedy").strip_prefix(r#"-- in database "far": "#).unwrap();
+    cluster.connect_to("far", "postgres").run(statement);
+    assert!(of("postgres").text("remedy").starts_with("DISCARD TEMP"), "{:?}", of("postgres"));
+    ["postgres", "postgres", "far", "template1"].iter().for_each(|it| db.paste(&of(it)));
+    watcher.assert_well();
 }
 
 #[test]
@@ -143,8 +227,10 @@ fn a_consumer_that_keeps_up_is_not_blamed_after_an_idle_weekend() {
         [finding.text("subject"), finding.text("severity")],
         ["replication_slot feed", "ok"]
     );
-    lock.run("ROLLBACK");
-    reading.rows();
+
+    db.paste(&db.row("SELECT * FROM vacuum_ext.blockers() WHERE detail = 'logical, active'"));
+    assert!(reading.finish().is_err());
+    assert_eq!(db.int("SELECT count(*) FROM pg_replication_slots"), 0);
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Tables with too many dead rows, in any database.
 
 use super::start;
-use crate::support::{Cluster, Session};
+use crate::support::{Cluster, Row, Session};
 
 /// 72 MB of dead rows, and 25 live ones.
 const QUEUE: &str = r#"
@@ -96,25 +96,83 @@ fn a_tables_own_threshold_and_its_free_space_count() {
 }
 
 #[test]
-fn a_vacuum_that_does_not_keep_up_is_named() {
+fn a_queue_shows_behind_a_transaction_that_has_outlasted_the_naptime_before_any_vacuum() {
+    let (cluster, db, watcher) = start(&["autovacuum = off", "autovacuum_naptime = 1"]);
+    let there = with_queue(&cluster, "postgres");
+    let holder = there.old_snapshot();
+    there.run(&format!("{DRAIN}; SELECT pg_sleep(1)"));
+    db.paste(&watcher.trouble("backlog", &[&format!("backend {}", holder.pid)]));
+    watcher.wait_until_ok("backlog");
+}
+
+/// The queue has been drained a week ago.
+fn overdue(database: &str) -> (Cluster, Session, Session) {
     let (cluster, db, watcher) =
         start(&["autovacuum_vacuum_cost_delay = 100", "autovacuum_vacuum_cost_limit = 1"]);
-    let there = with_queue(&cluster, "far");
-    there.run(DRAIN);
+    with_queue(&cluster, database).run(DRAIN);
     watcher.assert_well();
     watcher.inject("week_later=on");
-    let ours = cluster.connect_to("far", "postgres");
-    ours.run("SET vacuum_cost_delay = 100");
-    let run = ours.spawn(r#"VACUUM "App".queue"#);
-    db.wait_until("SELECT true FROM pg_stat_progress_vacuum");
-    watcher.trouble("backlog", &[&format!("process {}", ours.pid), "throttle"]);
-    db.cancel(&ours);
-    run.error();
+    (cluster, db, watcher)
+}
 
-    db.run("ALTER SYSTEM SET autovacuum_naptime = 1; SELECT pg_reload_conf()");
-    watcher.wait_until("SELECT problem ~ 'Autovacuum worker' FROM vacuum_ext.health() WHERE check_name = 'backlog'");
-    db.paste(&watcher.trouble("backlog", &["throttle"]));
+fn wait_for_problem(watcher: &Session, words: &str) -> Row {
+    watcher.wait_until(&format!(
+        "SELECT problem ~ '{words}' FROM vacuum_ext.health() WHERE check_name = 'backlog'"
+    ));
+    watcher.trouble("backlog", &[words, "throttle"])
+}
+
+#[test]
+fn a_plain_vacuum_that_does_not_keep_up_is_named_with_its_own_setting() {
+    let (cluster, db, watcher) = overdue("far");
+    let slow = cluster.connect_to("far", "postgres");
+    slow.run("SET vacuum_cost_delay = 100; SET vacuum_cost_limit = 1");
+    let run = slow.spawn(r#"VACUUM "App".queue"#);
+    let finding = wait_for_problem(&watcher, &format!("process {}", slow.pid));
+    assert!(finding.text("remedy").contains("lower vacuum_cost_delay"), "{finding:?}");
+    db.cancel(&slow);
+    run.error();
+    slow.run(r#"SET vacuum_cost_delay = 0; VACUUM "App".queue"#);
     watcher.wait_until_ok("backlog");
+}
+
+#[test]
+fn a_launcher_that_does_not_keep_up_does_with_a_higher_limit() {
+    let (_cluster, db, watcher) = overdue("far");
+    db.run("SELECT vacuum_ext.start('{far}', '{*.queue}', max_cost_limit => 1)");
+    let finding = wait_for_problem(&watcher, "in process");
+    assert!(finding.text("remedy").contains("Raise max_cost_limit"), "{finding:?}");
+    db.run("SELECT vacuum_ext.start('{far}', '{*.queue}', cost_limit => 10000, max_cost_limit => 10000)");
+    watcher.wait_until_ok("backlog");
+}
+
+#[test]
+fn an_autovacuum_that_does_not_keep_up_is_replaced_even_if_it_is_forced() {
+    for (database, is_forced) in [("far", true), ("postgres", false), ("postgres", true)] {
+        let (cluster, db, watcher) = overdue(database);
+        if is_forced {
+            let there = cluster.connect_to(database, "postgres");
+            there.run(r#"ALTER TABLE "App".queue SET (autovacuum_freeze_max_age = 100000)"#);
+            db.burn_xids(100_100);
+        }
+        db.run("ALTER SYSTEM SET autovacuum_naptime = 1; SELECT pg_reload_conf()");
+        db.run("SET lock_timeout = '30s'");
+        db.paste(&wait_for_problem(&watcher, "Autovacuum worker"));
+        watcher.wait_until_ok("backlog");
+    }
+}
+
+#[test]
+fn a_role_that_may_not_know_the_table_is_sent_to_one_that_may() {
+    let (cluster, db, watcher) = overdue("far");
+    db.run("CREATE ROLE plain LOGIN");
+    let plain = cluster.connect_to("postgres", "plain");
+    plain.inject("week_later=on");
+    let seen = plain.trouble("backlog", &["ample time"]);
+    assert!(seen.text("subject") == "a table" && seen.text("remedy").contains("pg_monitor"));
+    let rows = watcher.rows(seen.text("remedy"));
+    db.paste(rows.iter().find(|row| row.text("subject") == r#""App".queue"#).unwrap());
+    plain.wait_until_ok("backlog");
 }
 
 #[test]

@@ -146,4 +146,5 @@ fn a_job_that_never_ends_is_overdue() {
     other.paste(&watcher.trouble("last_job", &["has not ended"]));
     other.run("SELECT pg_advisory_unlock(1)");
     job.rows();
+    watcher.assert_well();
 }

@@ -116,7 +116,10 @@ fn an_old_temporary_table_names_its_backend() {
     let age = db.int("SELECT age(relfrozenxid) FROM pg_class WHERE relname = 'oldest'");
     assert_eq!(blocker.int("xid_age"), age);
     assert!(blocker.text("detail").contains(".oldest"));
-    db.run(blocker.text("remedy"));
+    db.run("CREATE ROLE plain LOGIN");
+    let seen = cluster.connect_to("postgres", "plain").row(ALL);
+    assert!(seen.text("remedy").contains("pg_monitor"), "{seen:?}");
+    db.run(db.row(seen.text("remedy")).text("remedy"));
     db.wait_until("SELECT count(*) = 0 FROM vacuum_ext.blockers()");
 }
 

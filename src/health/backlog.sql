@@ -34,6 +34,7 @@ WITH patience (naptime) AS (
         ORDER BY age DESC, seconds DESC LIMIT 1) held ON true
     LEFT JOIN LATERAL (
         SELECT p.pid, backend_type = 'autovacuum worker' AS is_autovacuum,
+               backend_type = 'vacuum_ext worker' AS is_ours, query ~ 'to prevent wraparound[)]$' AS is_forced,
                extract(epoch FROM clock_timestamp() - xact_start)::float8 AS seconds
         FROM pg_stat_get_progress_info('VACUUM') p, pg_stat_get_activity(p.pid) a
         WHERE (p.datid, p.relid) = (b.datid, b.relid) LIMIT 1) vacuum ON true
@@ -47,9 +48,13 @@ WITH patience (naptime) AS (
                ELSE 'No vacuum has worked them off in ample time.' END AS problem,
            CASE WHEN holder IS NOT NULL THEN release
                 WHEN name IS NULL THEN 'SELECT * FROM vacuum_ext.health(); -- as a member of pg_monitor'
-                WHEN NOT is_autovacuum
+                WHEN is_ours
                 THEN '/* Raise max_cost_limit of the launcher, or cost_limit or max_wal_rate of the job. */'
-                WHEN datname = current_database() THEN format('CALL vacuum_ext.run(%L);', name)
+                WHEN NOT is_autovacuum
+                THEN '/* Cancel it, and run it with a lower vacuum_cost_delay, or a higher cost_limit or max_wal_rate. */'
+                -- Any other autovacuum gives way to whoever queues behind it.
+                WHEN datname = current_database() THEN format('CALL vacuum_ext.run(%L%s);', name,
+                            CASE WHEN is_autovacuum AND is_forced THEN ', replace_autovacuum => true' END)
                 ELSE format('CALL vacuum_ext.maintain(databases => ARRAY[%L], tables => ARRAY[%L]%s);',
                             '"' || replace(datname, '"', '""') || '"', name,
                             CASE WHEN is_autovacuum THEN ', replace_autovacuum => true' END) END AS remedy

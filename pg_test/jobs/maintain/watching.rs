@@ -195,7 +195,12 @@ fn the_log_is_bounded_and_health_does_not_wait_for_it() {
     db.run("DO $$ BEGIN FOR i IN 1..102 LOOP CALL vacuum_ext.maintain(tables => '{a}'); END LOOP; END $$");
     assert_eq!(db.int("SELECT count(*) FROM vacuum_ext.job_history"), 100);
     db.run("BEGIN; REFRESH MATERIALIZED VIEW vacuum_ext.job_rows");
-    assert!(watcher.check("last_job").text("problem").contains("locked"));
+    let finding = watcher.check("last_job");
+    assert!(finding.text("problem").contains("locked"));
+    let recording = watcher.row(finding.text("remedy"));
+    assert_eq!(watcher.int(recording.text("remedy")), db.pid);
+    db.run("ROLLBACK");
+    assert_eq!(severities(&watcher), ["ok"]);
 }
 
 #[test]

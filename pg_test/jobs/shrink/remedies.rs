@@ -157,3 +157,10 @@ fn a_key_that_upserts_may_use_is_not_left_to_reindex_concurrently() {
     db.run("SELECT pg_stat_reset()");
     assert!(paste(&db, "t_pkey").contains("shrink"));
 }
+
+#[test]
+fn where_shrink_would_refuse_such_a_key_is_rebuilt_with_a_word_on_upserts() {
+    let (_cluster, db) = start(&[], &[SPARSE, "CREATE INDEX ON t USING brin (id); VACUUM t"]);
+    let statement = paste(&db, "t_pkey");
+    assert!(statement.contains("CONCURRENTLY") && statement.contains("ON CONFLICT"), "{statement}");
+}
