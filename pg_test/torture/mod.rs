@@ -118,6 +118,13 @@ fn writers_vacuums_and_crashes_lose_no_row() {
             [&standby, &primary].map(|it| check_staged(&staged::connect(it), round));
         assert_eq!(ours, theirs, "round {round}: the standby has other rows in the staged tables");
         if tables == LARGE {
+            // A TID that GIN has kept by mistake shows only once a new row has it.
+            db.run("CALL add_to_large(12000)");
+            standby.catch_up(&primary);
+            for db in [&replica, &db] {
+                let findings = db.column("SELECT imbalance('large')");
+                assert!(findings.is_empty(), "{}, after a refill: {findings:#?}", when(db, round));
+            }
             db.run("TRUNCATE large; UPDATE ledger SET rows = 0, amount = 0 WHERE name = 'large'");
         }
         // The standby keeps its WAL until a restartpoint.

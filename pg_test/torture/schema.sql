@@ -98,11 +98,16 @@ BEGIN
     END CASE;
 END $$;
 
+CREATE PROCEDURE add_to_large(rows int) LANGUAGE plpgsql SET wal_consistency_checking = '' AS $$
+BEGIN
+    CALL book('large', 0, format($q$
+        INSERT INTO large (body) SELECT CASE WHEN i %% 360 < 60 THEN repeat('x', 4000) END
+        FROM generate_series(1, %s) i RETURNING 1, amount $q$, rows));
+END $$;
+
 CREATE PROCEDURE fill_large() LANGUAGE plpgsql SET wal_consistency_checking = '' AS $$
 BEGIN
-    CALL book('large', 0, $q$
-        INSERT INTO large (body) SELECT CASE WHEN i % 360 < 60 THEN repeat('x', 4000) END
-        FROM generate_series(1, 36000) i RETURNING 1, amount $q$);
+    CALL add_to_large(36000);
     CALL book('large', 0, $q$
         DELETE FROM large WHERE id % 2 = 1 OR currval('ids') - id BETWEEN 12000 AND 22000
         RETURNING -1, -amount $q$);

@@ -1,6 +1,7 @@
 //! Our pass over a GIN index, against core's on a twin.
 
 mod deletion;
+mod merging;
 mod races;
 
 use std::fs::File;
@@ -141,6 +142,16 @@ fn every_page_ends_as_with_core_also_on_a_standby_and_after_a_crash() {
         }
         primary.connect().assert_sound("t");
     }
+}
+
+#[test]
+fn an_entry_leaf_that_has_had_its_image_since_the_checkpoint_is_replayed() {
+    let (mut cluster, db) = start("CHECKPOINT");
+    db.run(&format!("{}; DELETE FROM t WHERE id % 3 = 0", fill(MIXED, 3000)));
+    db.vacuum_gin(0);
+    db.flush_wal();
+    cluster.crash();
+    cluster.connect().assert_exact();
 }
 
 #[test]

@@ -24,10 +24,12 @@ const FREE_PAGES: [&str; 2] = ["VACUUM t", "REINDEX INDEX g"];
 
 #[test]
 fn tids_that_a_split_moves_to_an_unlisted_entry_leaf_are_found() {
-    for free in FREE_PAGES {
+    for (free, point) in
+        FREE_PAGES.into_iter().flat_map(|it| [(it, "gin_listed"), (it, "gin_entry_leaf")])
+    {
         let rows = fill("ARRAY[i * 10]", 20000);
         let (_cluster, db) = start(&format!("{rows}; {free}; DELETE FROM t WHERE id % 2 = 0"));
-        meanwhile(&db, "gin_listed", |writer| {
+        meanwhile(&db, point, |writer| {
             let leaves = count(writer, "leaf");
             writer.run("INSERT INTO t SELECT 0, ARRAY[i * 10 + 1, i * 10 + 2] FROM generate_series(1, 20000) i");
             assert!(count(writer, "leaf") > leaves + 20);
@@ -62,7 +64,7 @@ fn roots_that_stop_being_leaves_are_followed_down() {
         assert_eq!(count(writer, "data"), 1);
     });
     db.run("RESET vacuum_ext.inject; DELETE FROM t WHERE id % 4 = 1");
-    meanwhile(&db, "index", |writer| {
+    meanwhile(&db, "gin_root", |writer| {
         writer.run("INSERT INTO t SELECT 0, ARRAY[i] FROM generate_series(10, 2000) i");
         assert_eq!(count(writer, ""), 1);
     });

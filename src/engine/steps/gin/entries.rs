@@ -17,6 +17,7 @@ pub fn begin(walker: &mut Walker) {
     let (gin, ring) = (walker.gin, &walker.me.ring);
     walker.arrive();
     let mut pin = Pinned::read(&gin, ROOT, ring);
+    inject::point("gin_root", 0);
     let root = pin.exclusive();
     if gin.view(&root, ENTRY_PAGES).kind() == Kind::EntryLeaf {
         leaf(walker, root);

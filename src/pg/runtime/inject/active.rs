@@ -29,6 +29,7 @@ const NAMES: &[&str] = &[
     "gin_entry_leaf",
     "gin_listed",
     "gin_posting_page",
+    "gin_root",
     "index",
     "index_cleanup",
     "index_entry",
