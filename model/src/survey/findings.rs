@@ -50,7 +50,7 @@ pub struct Findings {
     pub has_rows: bool,
     /// Some snapshot, now or later, cannot see one of the survivors.
     pub has_invisible: bool,
-    /// The commit of a survivor's inserter may not be on disk yet.
+    /// An inserter from before the horizon has a commit that may not be on disk yet.
     pub awaits_flush: bool,
     /// A survivor has an xmax, even if only a locker's or an aborted one.
     pub has_xmax: bool,

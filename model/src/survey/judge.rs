@@ -108,7 +108,7 @@ impl Judge {
         let xmin = xact.unfrozen_xmin().unwrap_or(Xid::INVALID);
         let seen_by_all = inserter == Status::Committed && xmin.precedes(cutoffs.oldest.xid);
         found.has_invisible |= verdict.fate != Fate::Live || !seen_by_all;
-        found.awaits_flush |= inserter == Status::Unflushed;
+        found.awaits_flush |= inserter == Status::Unflushed && xmin.precedes(cutoffs.oldest.xid);
         let old_xmin = if xmin.precedes(cutoffs.oldest.xid) { xmin } else { Xid::INVALID };
         found.newest_xmin = found.newest_xmin.newer(old_xmin);
         verdict.freezable = xmin.is_normal() && xmin.precedes(self.freezable_before);

@@ -8,14 +8,14 @@ use proptest::prelude::*;
 
 const OLDEST: u32 = 1000;
 
-/// Multiples of ten aborted. From 2000 on they are running; 997 is not flushed.
+/// Multiples of ten aborted. From 2000 on they are running; 997 and 1997 are not flushed.
 struct Log;
 
 impl Transactions for Log {
     fn status(&mut self, xid: Xid) -> Status {
         match xid.0 {
             2000.. => Status::Running,
-            997 => Status::Unflushed,
+            997 | 1997 => Status::Unflushed,
             id if id % 10 == 0 => Status::Aborted,
             _ => Status::Committed,
         }
@@ -65,6 +65,8 @@ fn a_lock_never_kills_a_row() {
 fn an_unflushed_commit_is_neither_hinted_nor_all_visible() {
     let (survey, _) = surveyed(&[header(997, 0, 0, 0, 0)]);
     assert_eq!((survey.hint(1), survey.all_visible(), survey.found.live), (0, false, 1));
+    assert!(survey.found.awaits_flush);
+    assert!(!surveyed(&[header(1997, 0, 0, 0, 0)]).0.found.awaits_flush, "the horizon holds it");
 }
 
 #[test]
