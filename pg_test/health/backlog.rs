@@ -147,6 +147,22 @@ fn a_launcher_that_does_not_keep_up_does_with_a_higher_limit() {
 }
 
 #[test]
+fn a_job_that_does_not_keep_up_does_with_a_higher_limit() {
+    let (_cluster, db, watcher) = overdue("far");
+    let other = db.another();
+    let job =
+        "CALL vacuum_ext.maintain(databases => '{far}', tables => '{*.queue}', cost_delay_ms => 20";
+    let slow = db.spawn(&format!("{job}, cost_limit => 1)"));
+    let finding = wait_for_problem(&watcher, "in process");
+    assert!(finding.text("remedy").contains("of the job"), "{finding:?}");
+    other.cancel(&db);
+    slow.error();
+    watcher.wait_until("SELECT count(*) = 0 FROM pg_stat_progress_vacuum");
+    db.run(&format!("{job}, cost_limit => 10000)"));
+    watcher.wait_until_ok("backlog");
+}
+
+#[test]
 fn an_autovacuum_that_does_not_keep_up_is_replaced_even_if_it_is_forced() {
     for (database, is_forced) in [("far", true), ("postgres", false), ("postgres", true)] {
         let (cluster, db, watcher) = overdue(database);

@@ -34,7 +34,8 @@ WITH patience (naptime) AS (
         ORDER BY age DESC, seconds DESC LIMIT 1) held ON true
     LEFT JOIN LATERAL (
         SELECT p.pid, backend_type = 'autovacuum worker' AS is_autovacuum,
-               backend_type = 'vacuum_ext worker' AS is_ours, query ~ 'to prevent wraparound[)]$' AS is_forced,
+               backend_type IN ('vacuum_ext worker', 'vacuum_ext job') AS is_ours,
+               query ~ 'to prevent wraparound[)]$' AS is_forced,
                extract(epoch FROM clock_timestamp() - xact_start)::float8 AS seconds
         FROM pg_stat_get_progress_info('VACUUM') p, pg_stat_get_activity(p.pid) a
         WHERE (p.datid, p.relid) = (b.datid, b.relid) LIMIT 1) vacuum ON true
