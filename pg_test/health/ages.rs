@@ -26,13 +26,16 @@ fn time_left_goes_by_the_rate_of_ids() {
     db.run("CHECKPOINT");
     db.burn_xids(20_000);
     watcher.wait_until("SELECT count(time_left) > 0 FROM vacuum_ext.health()");
-    let ratio = watcher.text(
-        "SELECT extract(epoch FROM h.time_left) * 20000 / extract(epoch FROM clock_timestamp() - checkpoint_time)
-                / (2 ^ 31 - 3e6 - age(datfrozenxid))
+    // The time since the checkpoint that it went by lies between the query's start and its end.
+    let seconds = watcher.row(
+        "SELECT *, used BETWEEN began * 0.95 AND ended * 1.05 AS is_right FROM (SELECT
+             extract(epoch FROM h.time_left) * 20000 / (2 ^ 31 - 3e6 - age(datfrozenxid)) AS used,
+             extract(epoch FROM statement_timestamp() - checkpoint_time) AS began,
+             extract(epoch FROM clock_timestamp() - checkpoint_time) AS ended
          FROM vacuum_ext.health() h, pg_control_checkpoint(), pg_database
-         WHERE check_name = 'xid_age' AND subject = datname AND datname = 'template1'",
+         WHERE check_name = 'xid_age' AND subject = datname AND datname = 'template1') its",
     );
-    assert!((0.8..1.05).contains(&ratio.parse::<f64>().unwrap()), "{ratio}");
+    assert!(seconds.is("is_right"), "{seconds:?}");
     assert_eq!(watcher.check("mxid_age").get("time_left"), None);
 }
 

@@ -15,8 +15,8 @@ fn with_logs(settings: &[&str], tables: &[&str]) -> (Cluster, Session) {
     }
     start(&db, "");
     see_it_work(&db);
-    // That transaction would hold back a snapshot that began beside it.
-    db.wait_until("SELECT count(*) > 0 FROM vacuum_ext.history WHERE relid = 'probe'::regclass");
+    // The transactions that record it would hold back a snapshot that began beside them.
+    db.wait_until("SELECT tables_done > 0 FROM vacuum_ext.job_history WHERE name = 'launcher'");
     (cluster, db)
 }
 

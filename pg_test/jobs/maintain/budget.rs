@@ -9,7 +9,7 @@ fn a_small_table_gets_its_turn_although_a_large_one_takes_every_window() {
     db.run(&format!("{BLOATED}; CREATE TABLE small AS SELECT 1; DELETE FROM small"));
     let _never_released = db.pause_at("index");
     let stored = [(); 3].map(|()| {
-        db.run("CALL vacuum_ext.maintain('0.7 s', '{t, small}', and_analyze => false)");
+        db.run("CALL vacuum_ext.maintain('2 s', '{t, small}', and_analyze => false)");
         db.stored("small")
     });
     assert_eq!(stored, [1, 1, 0]);

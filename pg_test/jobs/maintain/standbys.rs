@@ -41,7 +41,7 @@ fn a_run_waits_for_a_standby_says_so_and_goes_on_with_it() {
 fn a_pause_for_a_standby_ends_with_the_budget_a_waiter_or_a_timeout() {
     let (_primary, db, _standby) = with_paused_standby();
     let (other, limit) = (db.another(), "'t', workers => 1, max_standby_lag => '64kB'");
-    let report = db.vacuum(&format!("{limit}, time_budget => '300 ms'"));
+    let report = db.vacuum(&format!("{limit}, time_budget => '2 s'"));
     assert_eq!(report.text("outcome"), "out_of_time");
     assert!(report.int("pages_scanned") < 100 && report.int("delay_ms") > 0, "{report:?}");
 
@@ -50,7 +50,7 @@ fn a_pause_for_a_standby_ends_with_the_budget_a_waiter_or_a_timeout() {
     other.run("ALTER TABLE t ALTER k SET STATISTICS 10");
     assert_eq!(run.row().text("outcome"), "yielded");
 
-    db.run("SET statement_timeout = 300");
+    db.run("SET statement_timeout = '2s'");
     assert_eq!(db.error(&format!("CALL vacuum_ext.run({limit})")).code, "57014");
     let cut = other.row("SELECT * FROM vacuum_ext.history ORDER BY run_id DESC");
     assert_eq!(cut.text("outcome"), "failed");

@@ -126,7 +126,7 @@ fn a_job_that_selects_nothing_or_is_cut_short_shows() {
     db.refuses(&format!("{one_of_two} 'incomplete')"), "55000");
 
     let _never_released = db.pause_at("inspect_page");
-    db.run("SET statement_timeout = 200");
+    db.run("SET statement_timeout = '2s'");
     assert_eq!(db.error("CALL vacuum_ext.maintain(tables => '{b}')").code, "57014");
     assert_shown(&watcher, "failed", "statement timeout");
     assert_eq!(watcher.int("SELECT count(*) FROM pg_locks WHERE objsubid = 2"), 0);

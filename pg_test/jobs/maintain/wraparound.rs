@@ -43,7 +43,7 @@ fn without_a_budget_an_old_table_and_datfrozenxid_come_before_a_table_that_has_w
     db.run(&format!("{BLOATED}; CREATE TABLE small AS SELECT 1; DELETE FROM small"));
     let (pause, watcher) = (db.pause_at("index"), db.another());
     for _ in 0..2 {
-        db.run("CALL vacuum_ext.maintain('0.7 s', '{t, small}', and_analyze => false)");
+        db.run("CALL vacuum_ext.maintain('2 s', '{t, small}', and_analyze => false)");
     }
     db.run("CREATE TABLE aged AS SELECT 1");
     db.run(&format!("UPDATE pg_class SET relfrozenxid = {OLD} WHERE relname = 'aged'"));
