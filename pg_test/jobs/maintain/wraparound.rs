@@ -146,3 +146,17 @@ fn a_table_of_another_access_method_is_handed_to_core() {
     db.rows(&db.text("SELECT remedy FROM vacuum_ext.health() WHERE subject = 'public.t'"));
     assert!(is_young());
 }
+
+#[test]
+fn a_shared_catalog_has_its_age_here_though_another_database_has_just_frozen_it() {
+    let cluster = Cluster::with(&["vacuum_freeze_table_age = 1000", "vacuum_freeze_min_age = 0"]);
+    cluster.connect().burn_xids(2000);
+    cluster.connect_to("template1", "postgres").run("VACUUM FREEZE");
+    // The first connection afterwards writes the cache file that those to any database begin with.
+    cluster.connect_to("template1", "postgres").run("SELECT");
+    let db = cluster.connect();
+    db.run("CALL vacuum_ext.maintain()");
+    let old = "SELECT relname FROM pg_class WHERE relkind = 'r' AND age(relfrozenxid) > 1000";
+    assert_eq!(db.column(old), [""; 0]);
+    assert!(db.is("SELECT age(datfrozenxid) < 1000 FROM pg_database WHERE datname = 'postgres'"));
+}

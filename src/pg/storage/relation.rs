@@ -33,6 +33,11 @@ impl Relation {
                 pg_sys::UnlockRelationOid(oid, mode);
                 return Err(Unavailable::Dropped);
             };
+            // A connection begins with a shared relation's entry as any database may have saved it,
+            // and each has a `relfrozenxid` of its own.
+            if class.is_shared {
+                pg_sys::RelationCacheInvalidateEntry(oid);
+            }
             let raw = pg_sys::relation_open(oid, pg_sys::NoLock as _);
             Ok(Self { raw, lock, keeps_lock: Cell::new(false), class })
         }
