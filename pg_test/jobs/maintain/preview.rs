@@ -13,6 +13,7 @@ fn preview(db: &Session, columns: &str, arguments: &str) -> Vec<String> {
 #[test]
 fn it_names_what_the_job_then_does_in_its_order_and_changes_nothing() {
     let (cluster, db) = bloated(&[], &["a", "b", "quiet"]);
+    db.flush_statistics();
     db.run("VACUUM ANALYZE quiet; CREATE DATABASE far; CREATE DATABASE other TEMPLATE template0");
     let [far, other] = ["far", "other"].map(|name| cluster.connect_to(name, "postgres"));
     far.run(BLOATED);

@@ -179,7 +179,11 @@ fn exactly_one_index_guards_a_key_while_it_is_rebuilt() {
     // The check at its commit must still find the index that it began with.
     writer.run("BEGIN; UPDATE t SET place = 4 WHERE id = 3");
     pause.release();
-    db.another().wait_until_blocked(&db);
+    // It queues for only 50 ms, and then waits outside the queue.
+    db.another().wait_until(&format!(
+        "SELECT wait_event IN ('relation', 'Extension') FROM pg_stat_activity WHERE pid = {}",
+        db.pid
+    ));
     assert_eq!(writer.error("COMMIT").code, "23505");
     run.rows();
     assert!(warnings(&db).is_empty());

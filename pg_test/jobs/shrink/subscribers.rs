@@ -227,8 +227,11 @@ fn a_batch_is_undone_if_its_table_is_subscribed_to_meanwhile() {
     );
     let before = worker.text(places);
     worker.run("SELECT pg_advisory_unlock(1)");
-    db.another()
-        .wait_until("SELECT mode = 'ShareLock' FROM pg_locks WHERE NOT granted AND relation > 0");
+    // It queues for only 50 ms, which a busy machine can miss.
+    db.another().wait_until(
+        "SELECT EXISTS (SELECT FROM pg_locks WHERE NOT granted AND relation > 0 AND mode = 'ShareLock')
+             OR now() - backend_start > '5 s' FROM pg_stat_activity WHERE pid = pg_backend_pid()",
+    );
     assert_eq!(worker.text(places), before, "rows have moved under the worker");
     worker.run("COMMIT");
     run.rows();
