@@ -227,11 +227,13 @@ fn a_batch_is_undone_if_its_table_is_subscribed_to_meanwhile() {
     );
     let before = worker.text(places);
     worker.run("SELECT pg_advisory_unlock(1)");
-    // It queues for only 50 ms, which a busy machine can miss.
-    db.another().wait_until(
+    // It queues for only 50 ms, which a busy machine can miss. Then it waits outside the queue.
+    db.another().wait_until(&format!(
         "SELECT EXISTS (SELECT FROM pg_locks WHERE NOT granted AND relation > 0 AND mode = 'ShareLock')
-             OR now() - backend_start > '5 s' FROM pg_stat_activity WHERE pid = pg_backend_pid()",
-    );
+             OR now() - query_start > '5 s' AND wait_event = 'Extension'
+         FROM pg_stat_activity WHERE pid = {}",
+        db.pid
+    ));
     assert_eq!(worker.text(places), before, "rows have moved under the worker");
     worker.run("COMMIT");
     run.rows();
