@@ -1,7 +1,7 @@
 //! Ages, the time that is left, and who holds the horizon.
 
 use super::start;
-use crate::inspect::advice::advance;
+use crate::inspect::advice::advance_members;
 use crate::support::{Cluster, Session};
 use std::fs::File;
 use std::time::{Duration, SystemTime};
@@ -103,9 +103,7 @@ fn scarce_multixact_members_go_once_autovacuum_has_done_the_closed_database() {
     let (mut cluster, db, watcher) = start(&[]);
     burn_multixacts(&db, 50);
     drop((db, watcher));
-    let offset = (1u64 << 32) / 100 * 55;
-    let argument = format!("--multixact-offset={offset}");
-    advance(&mut cluster, &[&argument], ("pg_multixact/members", offset / 1636 / 32));
+    advance_members(&mut cluster, (1 << 32) / 100 * 55);
     let (db, watcher) = restart_quietly(&mut cluster);
     db.paste(&watcher.trouble("multixact_members", &["55.00%"]));
     let old = "SELECT datname FROM pg_database WHERE mxid_age(datminmxid) > 0";

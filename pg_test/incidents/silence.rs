@@ -1,7 +1,7 @@
 //! A job that cannot do its work says so, and what it says is true.
 
 use super::{MAINTAIN, start, start_with};
-use crate::inspect::advice::advance;
+use crate::inspect::advice::advance_members;
 use crate::support::{BLOATED, Cluster, Session, wait_for};
 
 #[test]
@@ -70,9 +70,7 @@ fn scarce_multixact_members_are_named_with_their_share() {
     // The server will force an autovacuum, which this keeps away from the table.
     db.run("DROP TABLE busy; BEGIN; LOCK t IN SHARE UPDATE EXCLUSIVE MODE; PREPARE TRANSACTION 'guard'");
     for percent in [55, 98] {
-        let offset = (1u64 << 32) / 100 * percent;
-        let argument = format!("--multixact-offset={offset}");
-        advance(&mut cluster, &[&argument], ("pg_multixact/members", offset / 1636 / 32));
+        advance_members(&mut cluster, (1 << 32) / 100 * percent);
         let reason = cluster.connect().advice("t").text("reason").to_owned();
         assert!(reason.contains(&format!("multixact members are {percent}% used")), "{reason}");
     }

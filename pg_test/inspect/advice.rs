@@ -184,6 +184,12 @@ pub fn advance(cluster: &mut Cluster, arguments: &[&str], (log, segment): (&str,
     cluster.launch_with(&[]);
 }
 
+/// As `advance`, so that this many of the multixact members are in use.
+pub fn advance_members(cluster: &mut Cluster, offset: u64) {
+    let argument = format!("--multixact-offset={offset}");
+    advance(cluster, &[&argument], ("pg_multixact/members", offset / 1636 / 32));
+}
+
 #[test]
 fn near_wraparound_the_oldest_table_comes_first_unless_a_run_cannot_help() {
     let mut cluster = Cluster::with(&["autovacuum_freeze_max_age = 1000000"]);
@@ -224,13 +230,7 @@ fn urgency_rises_when_multixact_members_run_out_while_their_ids_look_fine() {
     db.run("BEGIN; LOCK t IN SHARE UPDATE EXCLUSIVE MODE; PREPARE TRANSACTION 'guard'");
     assert!(due(&db, "t").is_empty());
     // A fifth of the way from where the server begins to worry to where it gives up.
-    const OFFSET: u64 = (1 << 31) + (1 << 30) / 5;
-    let segment = OFFSET / 1636 / 32;
-    advance(
-        &mut cluster,
-        &[&format!("--multixact-offset={OFFSET}")],
-        ("pg_multixact/members", segment),
-    );
+    advance_members(&mut cluster, (1 << 31) + (1 << 30) / 5);
     let db = cluster.connect();
     assert_eq!(due(&db, "t,fresh"), ["t"]);
     let told = advice(&db, "t");
